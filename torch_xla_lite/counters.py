@@ -16,6 +16,7 @@ class Metrics:
         cache_hits: cuts whose program was already in memory.
         disk_hits: programs loaded from the persistent cache.
         executions: runs of an XLA program.
+        head_starts: cuts whose program was already running. A wrong guess is one more execution.
         eager_runs: graphs run by PyTorch's kernels: whole while they wait for `compile_after`, or
             only their bookkeeping.
         plans: calls that the planner had to look at.
@@ -37,6 +38,7 @@ class Metrics:
     cuts: Counter[str] = field(default_factory=Counter)
     fallbacks: Counter[str] = field(default_factory=Counter)
     seconds: dict[str, float] = field(default_factory=dict)
+    head_starts: int = 0
 
 
 totals = Metrics()

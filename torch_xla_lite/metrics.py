@@ -27,6 +27,7 @@ def report() -> str:
         "compiles": m.compiles,
         "cache hits": f"{m.cache_hits} in memory, {m.disk_hits} on disk",
         "executions": m.executions,
+        "head starts": m.head_starts,
         "eager runs": m.eager_runs,
         "cuts": listed(m.cuts),
         "fallbacks": listed(m.fallbacks),

@@ -56,6 +56,11 @@ def park_late_threads() -> None:
     _call("park_late_threads")
 
 
+def hand_over(raised: ctypes.c_int, awaited: ctypes.c_int, microseconds: int) -> None:
+    """Sets one flag, and spins without the GIL until the other is set or the time is up."""
+    _function("hand_over")(ctypes.byref(raised), ctypes.byref(awaited), microseconds)
+
+
 def claim(op: str) -> None:
     """Makes the recorder the op's kernel, ahead of any composite."""
     _call("claim", op.encode())
@@ -72,6 +77,11 @@ def set_max_pending_ops(count: int) -> None:
 def arm(armed: bool) -> None:
     """Has the next op cut before it is recorded, or withdraws that."""
     _call("arm", armed)
+
+
+def report_beginning() -> None:
+    """Has the core call back once the tape has a few ops."""
+    _call("report_beginning")
 
 
 def upload_zeros(uploads: bool) -> None:

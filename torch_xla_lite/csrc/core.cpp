@@ -3,7 +3,11 @@
 // The core holds what PyTorch accepts only from C++, and the cache-hit path of recording. It knows
 // no op's mathematics, and includes neither Python.h nor XLA.
 #include <pthread.h>
+#include <sched.h>
 #include <unistd.h>
+
+#include <atomic>
+#include <chrono>
 
 #include "kernels.h"
 
@@ -92,6 +96,16 @@ EXPORT xla_lite_park_late_threads() {
   return {nullptr, 0};
 }
 
+// Raises one flag, and spins until the other is raised or the time is up. ctypes has released the
+// GIL by now, so the thread that sees the flag finds it free, and neither has to be woken.
+EXPORT xla_lite_hand_over(std::atomic<int>* raised, std::atomic<int>* awaited, int microseconds) {
+  using Clock = std::chrono::steady_clock;
+  const auto deadline = Clock::now() + std::chrono::microseconds(microseconds);
+  *raised = 1;
+  while (!*awaited && Clock::now() < deadline) sched_yield();
+  return {nullptr, 0};
+}
+
 EXPORT xla_lite_claim(const char* name) {
   return reply([&] { return claim(name, c10::DispatchKey::PrivateUse1, boxed<&record>()), Words(); });
 }
@@ -113,6 +127,10 @@ EXPORT xla_lite_set_max_pending_ops(int64_t count) {
 // Has the next op cut first, or withdraws that.
 EXPORT xla_lite_arm(int64_t armed) {
   return locked_reply([&] { return state.tape.armed = armed && state.tape.ops, Words(); });
+}
+
+EXPORT xla_lite_report_beginning() {
+  return locked_reply([] { return state.tape.reports_beginning = true, Words(); });
 }
 
 // Lasts until the next cut at the longest.

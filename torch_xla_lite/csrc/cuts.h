@@ -17,6 +17,7 @@ enum CutReason : int64_t { kNoCut, kOptimizerStep, kLoop, kBound, kCheckpoint };
 inline int64_t max_pending_ops = 32768;
 constexpr int64_t kMaxDeadBytes = int64_t(2) << 30;  // Of buffers that only the tape keeps alive.
 constexpr int64_t kCheckpointBytes = int64_t(64) << 20;  // Of results; less is not worth a launch.
+constexpr int64_t kBeginningOps = 3;
 
 // Activation checkpointing runs a forward pass again inside the backward pass, with gradients on.
 // In one program XLA would merge the two, and keep the activations that the user wants dropped.
@@ -54,6 +55,11 @@ inline CutReason cut_before(Tape& tape, int64_t plan, c10::ArrayRef<Place> place
     if (comes_round && past(64, 8)) return kLoop;
   }
   return plan == tape.first_plan && past(8, 4) ? kLoop : kNoCut;
+}
+
+// Whether Python wants to hear, now, that the tape is long enough to be recognized.
+inline bool has_begun(Tape& tape) {
+  return tape.ops >= kBeginningOps && std::exchange(tape.reports_beginning, false);
 }
 
 inline void note_call(Tape& tape, int64_t plan, c10::ArrayRef<Place> places) {

@@ -190,19 +190,21 @@ inline void record(const c10::OperatorHandle& handle, Stack* stack) {
 
     c10::SmallVector<c10::DataPtr, 3> fresh;
     CutReason reason = kNoCut;
+    bool reports = false;
     {
       std::lock_guard guard(state.lock);
       if (generation != caches.generation) continue;
       c10::SmallVector<Place, 6> places;
       for (const at::Tensor* tensor : call.tensors) places.emplace_back(*tensor->unsafeGetTensorImpl());
       if (!capturing()) reason = cut_before(state.tape, plan->id, places);
-      if (reason == kNoCut) {
+      reports = reason == kNoCut && has_begun(current_tape());
+      if (reason == kNoCut && !reports) {
         for (const auto& layout : plan->layouts) fresh.push_back(new_cell(layout->dense_bytes()));
         append(current_tape(), *plan, call, places, fresh, *random);
       }
     }
-    if (reason != kNoCut) {
-      ask_python("cut", {int64_t(reason)});
+    if (reason != kNoCut || reports) {
+      reports ? ask_python("head_start") : ask_python("cut", {int64_t(reason)});
       continue;
     }
 

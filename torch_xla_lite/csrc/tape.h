@@ -41,6 +41,7 @@ struct Tape {
   int64_t first_plan = -1, first_repeated = -1, first_repeated_weight = -1;
   bool armed = false;
   bool differentiates = false;  // The last call was in a backward pass, with gradients off.
+  bool reports_beginning = false;  // See runtime/head_starts.py.
   bool uploads_zeros = false;  // See zero_ in kernels.h.
 };
 

@@ -46,6 +46,10 @@ class Kernel(ABC):
     def fingerprint(self, target: Target) -> str | None:
         """Equal for equal computations, in any process. None if nothing can vouch for that."""
 
+    def is_harmless(self) -> bool:
+        """Whether it ends, and does nothing but give its results, whatever its operands hold."""
+        return self.is_aten
+
     def format_arguments(self, operands: Sequence[str]) -> str:
         return ", ".join(operands)
 
@@ -160,6 +164,9 @@ class Graph:
         layout = self.nodes[index].layout
         assert layout is not None
         return layout
+
+    def is_harmless(self) -> bool:
+        return all(node.kernel.is_harmless() for node in self.nodes if isinstance(node, Call))
 
     def pruned(self) -> "Graph":
         """Without the nodes that no output or effect needs, or has ever held."""

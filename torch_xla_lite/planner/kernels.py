@@ -284,6 +284,9 @@ class GraphKernel(Kernel):
             digest.update(np.asarray(part).tobytes() + b"|")
         return digest.hexdigest()
 
+    def is_harmless(self) -> bool:
+        return self.graph.is_harmless()
+
 
 class DecomposedKernel(AtenCall, Kernel):
     """A call that one of PyTorch's decompositions serves."""
@@ -304,6 +307,9 @@ class DecomposedKernel(AtenCall, Kernel):
     def fingerprint(self, target: Target) -> str | None:
         body = self._body.fingerprint(target)
         return body and f"{body} -> {self.results!r}"
+
+    def is_harmless(self) -> bool:
+        return self._body.is_harmless()
 
     def run_eagerly(self, device: torch.device, operands: Sequence[Any]) -> Sequence[Any] | None:
         return None if self.draws else self.run_on(device, operands)

@@ -38,6 +38,7 @@ def _define_callbacks() -> None:
         "plan(int[] key, int[] ints, int[] floats, int generation) -> int[]", planner.plan
     )
     define_callback("cut(int reason) -> ()", lambda reason: cuts.cut(_CUT_REASONS[reason]))
+    define_callback("head_start() -> ()", cuts.give_head_start)
     define_callback(
         "upload_zeros(Tensor(a!) self) -> Tensor(a!)",
         lambda x: transfers.transfer(x, torch.zeros((), dtype=x.dtype, device="cpu")),

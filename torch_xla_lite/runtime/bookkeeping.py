@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..compiler import partitioning
@@ -137,7 +136,7 @@ def _evaluate(
 
 def _downloaded(buffer: int) -> torch.Tensor | Failure:
     value = buffers.table[buffer]
-    return value if isinstance(value, Failure) else torch.from_numpy(np.array(value))
+    return value if isinstance(value, Failure) else torch.from_numpy(buffers.on_host(value).copy())
 
 
 def _uploaded(value: torch.Tensor | Failure) -> Any:

@@ -13,6 +13,7 @@ from jax.sharding import Sharding
 from ..compiler import backend
 from ..counters import totals
 from ..ir.layout import NUMPY_DTYPES, TORCH_DTYPES, Layout
+from . import cuda_reads
 from .failures import Failure
 
 # A JAX array of the held layout's shape, a Failure, or a loaded storage's bytes as a CPU tensor.
@@ -92,19 +93,32 @@ def as_numpy(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().view(carrier).numpy().view(NUMPY_DTYPES[tensor.dtype])
 
 
-def start_download(buffer: int) -> None:
-    """Queues the copy of a small buffer behind the program that computes it, which saves a wait."""
-    array = table[buffer]
-    if isinstance(array, jax.Array) and not array.is_deleted() and array.nbytes <= _SMALL_BYTES:
+def start_download(array: Any) -> None:
+    """Queues the copy of a small array behind the program that computes it, which saves a wait."""
+    if cuda_reads.is_available() or not isinstance(array, jax.Array) or array.is_deleted():
+        return
+    if array.nbytes <= _SMALL_BYTES:
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # Its launch reports the failure.
             array.copy_to_host_async()
+
+
+def on_host(array: jax.Array) -> np.ndarray:
+    """The array's value, once it has one. It must not be written."""
+    if reader := cuda_reads.reader_of(array):
+        reader.copy(value := np.empty(array.shape, array.dtype), array)
+        return value
+    if array.nbytes > _SMALL_BYTES and array.is_fully_addressable:
+        # An array keeps its host copy for as long as it lives, so a short-lived twin is read.
+        shards = [shard.data for shard in array.addressable_shards]
+        array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+    return np.asarray(array)
 
 
 def as_number(array: jax.Array) -> Any:
     """Downloads an array of one element."""
     totals.downloads += 1
     totals.downloaded_bytes += array.dtype.itemsize
-    return np.asarray(array).item()
+    return on_host(array).item()
 
 
 def copy_into(tensor: torch.Tensor, array: jax.Array) -> None:
@@ -112,8 +126,7 @@ def copy_into(tensor: torch.Tensor, array: jax.Array) -> None:
     assert TORCH_DTYPES[array.dtype] == tensor.dtype
     totals.downloads += 1
     totals.downloaded_bytes += tensor.nbytes
-    if tensor.nbytes > _SMALL_BYTES and array.is_fully_addressable:
-        # An array keeps its host copy for as long as it lives, so a short-lived twin is read.
-        shards = [shard.data for shard in array.addressable_shards]
-        array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
-    np.copyto(as_numpy(tensor), np.asarray(array))
+    if tensor.is_contiguous() and (reader := cuda_reads.reader_of(array)):
+        reader.copy(as_numpy(tensor), array)
+    else:
+        np.copyto(as_numpy(tensor), on_host(array))

@@ -11,7 +11,7 @@ from ..core import bindings
 from ..core.bindings import Place
 from ..counters import totals
 from ..locations import user_location
-from . import buffers, executor, failures, launches, worker
+from . import buffers, executor, failures, head_starts, launches, worker
 from .failures import Failure
 
 T = TypeVar("T")
@@ -88,6 +88,25 @@ def finish() -> None:
     def job() -> None:
         executor.drain()
         launches.finish()
+        _expect_next()
+
+    worker.call(job)
+
+
+def _expect_next() -> None:
+    """On the worker, once the device has nothing to do."""
+    if head_starts.is_possible():
+        bindings.report_beginning()
+
+
+def give_head_start() -> None:
+    """For when the first few ops of a tape have been recorded."""
+    bindings.collect()
+    beginning = bindings.snapshot([])
+
+    def job() -> None:
+        executor.drain()
+        head_starts.start(beginning)
 
     worker.call(job)
 
@@ -110,6 +129,7 @@ def with_value(tensor: torch.Tensor, use: Callable[[Place, Any], T], reason: str
 
     def job() -> Any:
         place, value = executor.look_up(tensor, for_host=reason == _HOST_READ)
+        _expect_next()
         return value if isinstance(value, Failure) else use(place, value)
 
     result: T | Failure = worker.call(job)

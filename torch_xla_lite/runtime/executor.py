@@ -16,7 +16,7 @@ from ..ir.plan import plans
 from ..locations import Location
 from ..settings import config
 from ..stages import stage
-from . import bookkeeping, buffers, eager, failures, launches, programs, recovery
+from . import bookkeeping, buffers, eager, failures, head_starts, launches, programs, recovery
 from .failures import Failure
 from .programs import Family, Program
 from .recovery import Remainder
@@ -66,7 +66,7 @@ def look_up(tensor: torch.Tensor, for_host: bool = False) -> tuple[Place, Any]:
     if place.buffer == NO_BUFFER:
         return place, None
     if for_host and backend.platform() != "cpu":
-        buffers.start_download(place.buffer)
+        buffers.start_download(buffers.table[place.buffer])
     launches.finish(up_to_buffer=place.buffer)
     value = buffers.typed(place.buffer, place.held) if place.held else buffers.table[place.buffer]
     return place, recovery.failure_of(value) or value
@@ -94,18 +94,22 @@ def _run(segment: Segment) -> None:
             if isinstance(node, Input) and node.layout:
                 buffers.typed(segment.inputs[node.index], node.layout)
         if recovery.spoilt_inputs(whole, segment):
+            head_starts.claim(None, segment)
             return _salvage(Remainder(whole.pruned(), outputs), segment, None)
     family = programs.family_of(segment)
     family.sightings += 1
     try:
-        if program := family.find(segment):
+        program = family.find(segment)
+        head_start = head_starts.claim(program, segment)
+        if program:
             totals.cache_hits += 1
         else:
             program = _new_program(family, segment, outputs)
         if program:
             places = program.places(segment.live)
             assert places is not None
-            launches.launch(program, segment, dict(zip(outputs, places, strict=True)))
+            launches.launch(program, segment, dict(zip(outputs, places, strict=True)), head_start)
+            head_starts.note(program, segment)
     except Exception as error:
         _salvage(Remainder(_graph(segment), outputs), segment, error)
     return None

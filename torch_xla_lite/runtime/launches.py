@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import jax
-import numpy as np
 
 from ..compiler.function import GraphFunction
 from ..compiler.guards import values_held
@@ -16,7 +15,7 @@ from ..ir.nodes import Graph
 from ..lowerings.context import PASSED
 from ..settings import config
 from ..stages import stage
-from . import buffers, failures, memory
+from . import buffers, cuda_reads, failures, memory
 from .failures import Failure
 from .programs import Program
 
@@ -36,11 +35,28 @@ _in_flight: deque[_Launch] = deque()
 _spoilable: weakref.WeakKeyDictionary[GraphFunction, set[int]] = weakref.WeakKeyDictionary()
 
 
-def launch(program: Program, segment: Segment, outputs: Mapping[int, int]) -> None:
-    """Runs the program, and puts the outputs at these places into these buffers."""
+def launch(
+    program: Program,
+    segment: Segment,
+    outputs: Mapping[int, int],
+    head_start: Sequence[jax.Array] | None = None,
+) -> None:
+    """Runs the program, unless it has had a head start, and puts its outputs into these buffers."""
+    results = head_start or _execute(program, segment)
+    if not config.donate:
+        with stage("wait"):
+            results[-1].block_until_ready()  # A late error must find the inputs still here.
+    buffers.table.update(zip(outputs, [results[place] for place in outputs.values()], strict=True))
+    if program.executable.checks:
+        buffers.start_download(results[-1])
+    unchecked = _unchecked(program, outputs)
+    _in_flight.append(_Launch(program, outputs, unchecked, segment.first_output, results[-1]))
+
+
+def _execute(program: Program, segment: Segment) -> Sequence[jax.Array]:
     function, executable = program.function, program.executable
     while len(_in_flight) >= _RUN_AHEAD:
-        _finish_oldest()
+        _finish_oldest(is_urgent=False)
     if memory.shortfall(executable.extra_bytes):
         finish()
         if reason := memory.shortfall(executable.extra_bytes):
@@ -58,16 +74,10 @@ def launch(program: Program, segment: Segment, outputs: Mapping[int, int]) -> No
             for position in range(function.donated):
                 if inputs[position] not in donatable:
                     arrays[position] = jax.device_put(arrays[position], may_alias=False)
-        results = executable.compiled(*program.scalars(segment), *arrays)
+        results: Sequence[jax.Array] = executable.compiled(*program.scalars(segment), *arrays)
         buffers.husks.append(arrays[: function.donated])
-        if not config.donate:
-            results[-1].block_until_ready()  # A late error must find the inputs still here.
     totals.executions += 1
-    buffers.table.update(zip(outputs, [results[place] for place in outputs.values()], strict=True))
-    if executable.checks:
-        results[-1].copy_to_host_async()
-    unchecked = _unchecked(program, outputs)
-    _in_flight.append(_Launch(program, outputs, unchecked, segment.first_output, results[-1]))
+    return results
 
 
 def await_checks(inputs: Sequence[int]) -> None:
@@ -82,17 +92,20 @@ def finish(up_to_buffer: int | None = None) -> None:
         _finish_oldest()
 
 
-def _finish_oldest() -> None:
+def _finish_oldest(is_urgent: bool = True) -> None:
+    """Unless it is urgent, the thread sleeps while it waits, and wakes a little late."""
     done = _in_flight.popleft()
     checks = done.program.executable.checks
     try:
         with stage("wait"):
-            done.witnesses.block_until_ready()
-            witnesses = np.asarray(done.witnesses).tolist() if checks else []
+            spins = is_urgent and cuda_reads.is_available()
+            if not spins:
+                done.witnesses.block_until_ready()
+            witnesses = buffers.on_host(done.witnesses).tolist() if checks or spins else []
     except Exception as error:
         _lose_everything(done, error)
         return
-    failed = [(c, w) for c, w in zip(checks, witnesses, strict=True) if w != PASSED]
+    failed = [(c, w) for c, w in zip(checks, witnesses, strict=bool(checks)) if w != PASSED]
     if not failed:
         return
     (node, error_type, message), witness = failed[0]

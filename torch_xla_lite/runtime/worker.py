@@ -4,6 +4,8 @@ Launches overlap with the recording of the next step there, JAX's settings stay 
 user's, and Ctrl-C, which reaches only the main thread, cannot land in the middle of a cut.
 """
 
+import ctypes
+import os
 import queue
 import signal
 import sys
@@ -16,17 +18,21 @@ import torch
 
 from .. import stages
 from ..compiler import backend
+from ..core import bindings
 from ..internals import is_profiling
 
 T = TypeVar("T")
 
 _DONE = object()
 _STACK_BYTES = 64 << 20  # XLA's passes recurse along long chains of ops.
+_SPIN_MICROSECONDS = 20_000
+_CORES_TO_SPIN = 4
 
 
 class Job(Generic[T]):
-    def __init__(self, function: Callable[[], T]) -> None:
+    def __init__(self, function: Callable[[], T], is_urgent: bool) -> None:
         self.profiled = is_profiling()
+        self.done_flag = ctypes.c_int() if is_urgent else None  # For a caller who spins.
         self._function: Callable[[], T] | None = function
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._result: Any = None
@@ -71,18 +77,30 @@ class Job(Generic[T]):
 
 _jobs: queue.SimpleQueue[Job[Any]] = queue.SimpleQueue()
 _thread: threading.Thread | None = None
+_has_work = ctypes.c_int()
+_may_spin = False
 
 
 def _serve() -> None:
     with backend.our_settings():
         while True:
-            _jobs.get().run()
+            _run(_jobs.get())
+
+
+def _run(job: Job[Any]) -> None:
+    job.run()
+    if (done := job.done_flag) is not None:
+        del job  # Its result is the caller's to drop.
+        _has_work.value = 0
+        bindings.hand_over(done, _has_work, _SPIN_MICROSECONDS if _jobs.empty() else 0)
 
 
 def start() -> None:
-    global _thread
+    global _thread, _may_spin
     if _thread is not None:
         return
+    # On a CPU the programs need the cores.
+    _may_spin = backend.platform() != "cpu" and len(os.sched_getaffinity(0)) >= _CORES_TO_SPIN
     usual = threading.stack_size(_STACK_BYTES)
     try:
         _thread = threading.Thread(target=_serve, name="xla_lite", daemon=True)
@@ -113,8 +131,12 @@ def is_running() -> bool:
     return _thread is not None and _thread.is_alive()
 
 
-def submit(function: Callable[[], T]) -> Job[T]:
-    job = Job(function)
+def submit(function: Callable[[], T], is_urgent: bool = False) -> Job[T]:
+    """Waking a thread can take longer than a small program runs.
+
+    So for an urgent job the caller spins for a while, and after it the worker does for the next.
+    """
+    job = Job(function, is_urgent and _may_spin and not is_profiling())
     if threading.current_thread() is _thread:
         raise RuntimeError("A lowering works on JAX arrays; it cannot use xla_lite tensors.")
     if sys.is_finalizing():  # Python has stopped the thread, but a `__del__` may still read.
@@ -122,6 +144,10 @@ def submit(function: Callable[[], T]) -> Job[T]:
             job.run()
     elif is_running():
         _jobs.put(job)
+        if job.done_flag is None:
+            _has_work.value = 1
+        else:
+            bindings.hand_over(_has_work, job.done_flag, _SPIN_MICROSECONDS)
     else:
         raise RuntimeError("xla_lite has not started, or this process was forked after it had.")
     return job
@@ -129,4 +155,4 @@ def submit(function: Callable[[], T]) -> Job[T]:
 
 def call(function: Callable[[], T]) -> T:
     """Runs `function` on the worker, after all that was submitted before."""
-    return submit(function).wait()
+    return submit(function, is_urgent=True).wait()

@@ -1,0 +1,65 @@
+"""Waits for and downloads a GPU's arrays through CUDA's driver, on the calling thread.
+
+JAX hears that a program has ended from a chain of sleeping threads, and downloads through another.
+In a virtual machine that takes milliseconds, which is more than many a model's whole forward pass.
+"""
+
+import ctypes
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..compiler import backend
+
+_NON_BLOCKING = 1
+
+
+class Reader:
+    """A stream of our own, which DLPack's protocol orders behind the work that makes an array."""
+
+    def __init__(self, driver: Any, ordinal: int) -> None:
+        self._driver = driver
+        self._context, self._stream, device = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_int()
+        self._call("cuDeviceGet", ctypes.byref(device), ordinal)
+        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), device)
+        self._call("cuCtxSetCurrent", self._context)
+        self._call("cuStreamCreate", ctypes.byref(self._stream), _NON_BLOCKING)
+
+    def copy(self, target: np.ndarray, array: jax.Array) -> None:
+        """Returns once `target`, which is contiguous, is whole. Raises if the array's run failed."""
+        assert target.flags.c_contiguous and target.nbytes == array.nbytes
+        hold = array.__dlpack__(stream=self._stream.value)
+        self._call("cuCtxSetCurrent", self._context)
+        addresses = map(ctypes.c_void_p, (target.ctypes.data, array.unsafe_buffer_pointer()))
+        self._call("cuMemcpyDtoHAsync_v2", *addresses, ctypes.c_size_t(target.nbytes), self._stream)
+        self._call("cuStreamSynchronize", self._stream)
+        del hold
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        if code := getattr(self._driver, name)(*arguments):
+            text = ctypes.c_char_p()
+            self._driver.cuGetErrorString(code, ctypes.byref(text))
+            raise RuntimeError(f"CUDA's {name} failed: {(text.value or b'').decode()} ({code})")
+
+
+@functools.cache
+def _reader() -> Reader | None:
+    device = backend.device()
+    if "cuda" not in device.client.platform_version:
+        return None
+    return Reader(ctypes.CDLL("libcuda.so.1"), device.local_hardware_id)
+
+
+def is_available() -> bool:
+    return _reader() is not None
+
+
+def reader_of(array: jax.Array) -> Reader | None:
+    """None unless the array's bytes are all on our GPU, in NumPy's order."""
+    reader = _reader()
+    if reader is None or array.sharding.device_set != {backend.device()}:
+        return None
+    is_row_major = array.ndim < 2 or array.format.layout.major_to_minor == tuple(range(array.ndim))
+    return reader if is_row_major and jax.dlpack.is_supported_dtype(array.dtype) else None
