@@ -42,7 +42,8 @@ def _unrolled_max(x: Array, windows: Sequence[Window]) -> tuple[Array, Array]:
     best, offset = lowest, flat([w.taps()[:, 0] for w in windows]) - corners
     for tap in itertools.product(*(range(w.size) for w in windows)):
         values = padded[(..., *(w.tap(j) for w, j in zip(windows, tap, strict=True)))]
-        wins = (values > best) | (values != values)
+        # XLA would take a test of `values` alone for NaN out of the loop, and store its results.
+        wins = ~(values <= jnp.where(best != best, identity("amin", x.dtype), best))
         shift = sum(j * w.dilation * step for j, w, step in zip(tap, windows, steps, strict=True))
         best, offset = jnp.where(wins, values, best), jnp.where(wins, shift, offset)
     return best, corners + offset

@@ -83,3 +83,21 @@ def test_a_row_write_needs_no_copy_of_the_array(axis, count):
     donating = jax.jit(traced_for("cuda", write), donate_argnums=0)
     memory = donating.lower(x, ROWS[:count]).compile().memory_analysis()
     assert memory.temp_size_in_bytes < x.size // 4
+
+
+@pytest.mark.parametrize(
+    ("reduction", "ufunc"), [("sum", np.add), ("amax", np.maximum), ("prod", np.multiply)]
+)
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int32])
+def test_crowded_rows_are_sorted_and_bad_ones_dropped(monkeypatch, dtype, reduction, ufunc):
+    monkeypatch.setattr(selection, "_WORTH_SORTING", 0)
+    random = np.random.default_rng(0)
+    rows = random.integers(6, size=40, dtype=np.int32)
+    x, values = (random.integers(-1, 2, (n, 4, 32)).astype(dtype) for n in (5, 40))
+    expected = x.copy()
+    ufunc.at(expected, rows[rows < 5], values[rows < 5])
+    reduce = traced_for(
+        "cuda", lambda x, i, v: Selection.of(x.shape, {0: i}).reduce(x, v, reduction)
+    )
+    assert "indices_are_sorted = true" in reduce.lower(x, rows, values).as_text()
+    np.testing.assert_array_equal(reduce(x, rows, values), expected)

@@ -124,9 +124,12 @@ class Place(NamedTuple):
 def locate(tensor: torch.Tensor, seals: bool = False) -> Place:
     """With `seals` the tape ends if the tensor is pending, so that it has a buffer."""
     pending, buffer, offset, covers, *held = _call("locate", _address(tensor), seals).tolist()
-    return Place(
-        bool(pending), buffer, offset, bool(covers), Layout.read(iter(held)) if held else None
-    )
+    return Place(bool(pending), buffer, offset, bool(covers), _layout(*held))
+
+
+@functools.lru_cache(256)
+def _layout(*words: int) -> Layout | None:
+    return Layout.read(iter(words)) if words else None
 
 
 def attach(tensor: torch.Tensor, buffer: int, typed: bool = True) -> None:

@@ -1,11 +1,12 @@
 """Calls that Python code serves at once, because they need a value or cannot be recorded."""
 
+import functools
 import itertools
 import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..internals import Function, OpOverload, define_callback, schema_of
 from .call import OpCall, from_boxed
@@ -39,19 +40,32 @@ def procedure(
     return register
 
 
+class _Parameter(NamedTuple):
+    name: str
+    default: Any
+    is_keyword: bool
+    argument: Any
+
+
+@functools.lru_cache(256)
+def _parameters(op: OpOverload) -> list[_Parameter]:
+    """Reading a schema is slow enough to show in the time of `item()`."""
+    return [_Parameter(a.name, a.default_value, a.kwarg_only, a) for a in schema_of(op).arguments]
+
+
 def arguments_by_name(
     op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
     """All arguments of a call that a Python kernel got, defaults included."""
-    schema = schema_of(op).arguments
-    given = dict(zip((a.name for a in schema), args, strict=False)) | kwargs
-    return {a.name: from_boxed(a, given.get(a.name, a.default_value)) for a in schema}
+    parameters = _parameters(op)
+    given = dict(zip([p.name for p in parameters], args, strict=False)) | kwargs
+    return {p.name: from_boxed(p.argument, given.get(p.name, p.default)) for p in parameters}
 
 
 def call_by_schema(function: Callable[..., Any], op: OpOverload, arguments: dict[str, Any]) -> Any:
-    schema = schema_of(op).arguments
-    args = [arguments[a.name] for a in schema if not a.kwarg_only]
-    return function(*args, **{a.name: arguments[a.name] for a in schema if a.kwarg_only})
+    parameters = _parameters(op)
+    args = [arguments[p.name] for p in parameters if not p.is_keyword]
+    return function(*args, **{p.name: arguments[p.name] for p in parameters if p.is_keyword})
 
 
 def served_ops() -> list[str]:

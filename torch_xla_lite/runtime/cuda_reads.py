@@ -6,10 +6,12 @@ In a virtual machine that takes milliseconds, which is more than many a model's 
 
 import ctypes
 import functools
+import sys
 from typing import Any
 
 import jax
 import numpy as np
+from jax.dlpack import is_supported_dtype
 
 from ..compiler import backend
 
@@ -27,15 +29,18 @@ class Reader:
         self._call("cuCtxSetCurrent", self._context)
         self._call("cuStreamCreate", ctypes.byref(self._stream), _NON_BLOCKING)
 
-    def copy(self, target: np.ndarray, array: jax.Array) -> None:
-        """Returns once `target`, which is contiguous, is whole. Raises if the array's run failed."""
-        assert target.flags.c_contiguous and target.nbytes == array.nbytes
-        hold = array.__dlpack__(stream=self._stream.value)
+    def wait(self, array: jax.Array) -> None:
+        """Spins until the array has its value. Raises if its run has failed."""
+        array.__dlpack__(stream=self._stream.value)
         self._call("cuCtxSetCurrent", self._context)
+        self._call("cuStreamSynchronize", self._stream)
+
+    def copy(self, target: np.ndarray, array: jax.Array) -> None:
+        assert target.flags.c_contiguous and target.shape == array.shape
+        self.wait(array)
         addresses = map(ctypes.c_void_p, (target.ctypes.data, array.unsafe_buffer_pointer()))
         self._call("cuMemcpyDtoHAsync_v2", *addresses, ctypes.c_size_t(target.nbytes), self._stream)
         self._call("cuStreamSynchronize", self._stream)
-        del hold
 
     def _call(self, name: str, *arguments: Any) -> None:
         if code := getattr(self._driver, name)(*arguments):
@@ -58,8 +63,10 @@ def is_available() -> bool:
 
 def reader_of(array: jax.Array) -> Reader | None:
     """None unless the array's bytes are all on our GPU, in NumPy's order."""
-    reader = _reader()
-    if reader is None or array.sharding.device_set != {backend.device()}:
+    # JAX's DLPack code imports a module, which it cannot do once the interpreter is exiting.
+    if sys.is_finalizing() or (reader := _reader()) is None:
         return None
-    is_row_major = array.ndim < 2 or array.format.layout.major_to_minor == tuple(range(array.ndim))
-    return reader if is_row_major and jax.dlpack.is_supported_dtype(array.dtype) else None
+    if array.sharding.device_set != {backend.device()} or not is_supported_dtype(array.dtype):
+        return None
+    rank = len(array.shape)
+    return reader if rank < 2 or array.format.layout.major_to_minor == tuple(range(rank)) else None

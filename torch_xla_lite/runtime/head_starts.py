@@ -18,7 +18,7 @@ from ..core.segment import Segment
 from ..counters import totals
 from ..lru import Lru
 from ..stages import stage
-from . import buffers, memory
+from . import buffers, memory, worker
 from .programs import Program
 
 _FEWEST_OPERANDS = 32  # A tape of fewer, a dozen ops or so, is recorded before a launch is done.
@@ -108,8 +108,9 @@ def start(beginning: Segment) -> None:
     with stage("execute"), contextlib.suppress(Exception):
         arrays = [buffers.table[segment.inputs[index]] for index in program.function.inputs]
         memory.note_launch(program.executable.extra_bytes)
-        results = program.executable.compiled(*program.scalars(segment), *arrays)
-        _guess = _Guess(pattern, segment, results)
+        scalars = program.scalars(segment)
+        worker.let_caller_go()
+        _guess = _Guess(pattern, segment, program.executable.compiled(*scalars, *arrays))
         totals.executions += 1
 
 

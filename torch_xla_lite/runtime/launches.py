@@ -98,14 +98,15 @@ def _finish_oldest(is_urgent: bool = True) -> None:
     checks = done.program.executable.checks
     try:
         with stage("wait"):
-            spins = is_urgent and cuda_reads.is_available()
-            if not spins:
+            if is_urgent and (reader := cuda_reads.reader_of(done.witnesses)):
+                reader.wait(done.witnesses)
+            else:
                 done.witnesses.block_until_ready()
-            witnesses = buffers.on_host(done.witnesses).tolist() if checks or spins else []
+            witnesses = buffers.on_host(done.witnesses).tolist() if checks else []
     except Exception as error:
         _lose_everything(done, error)
         return
-    failed = [(c, w) for c, w in zip(checks, witnesses, strict=bool(checks)) if w != PASSED]
+    failed = [(c, w) for c, w in zip(checks, witnesses, strict=True) if w != PASSED]
     if not failed:
         return
     (node, error_type, message), witness = failed[0]

@@ -32,7 +32,7 @@ _CORES_TO_SPIN = 4
 class Job(Generic[T]):
     def __init__(self, function: Callable[[], T], is_urgent: bool) -> None:
         self.profiled = is_profiling()
-        self.done_flag = ctypes.c_int() if is_urgent else None  # For a caller who spins.
+        self.flag = ctypes.c_int() if is_urgent else None  # Raised for a caller who spins.
         self._function: Callable[[], T] | None = function
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._result: Any = None
@@ -48,6 +48,9 @@ class Job(Generic[T]):
         except BaseException as error:
             self._error = error
         del function
+        self.announce_end()
+
+    def announce_end(self) -> None:
         self._is_done = True
         self._events.put(_DONE)
 
@@ -78,6 +81,7 @@ class Job(Generic[T]):
 _jobs: queue.SimpleQueue[Job[Any]] = queue.SimpleQueue()
 _thread: threading.Thread | None = None
 _has_work = ctypes.c_int()
+_running: Job[Any] | None = None
 _may_spin = False
 
 
@@ -88,11 +92,22 @@ def _serve() -> None:
 
 
 def _run(job: Job[Any]) -> None:
+    global _running
+    _running, flag = job, job.flag
     job.run()
-    if (done := job.done_flag) is not None:
-        del job  # Its result is the caller's to drop.
+    _running = None
+    del job  # Its result is the caller's to drop.
+    if flag is not None:
         _has_work.value = 0
-        bindings.hand_over(done, _has_work, _SPIN_MICROSECONDS if _jobs.empty() else 0)
+        bindings.hand_over(flag, _has_work, _SPIN_MICROSECONDS if _jobs.empty() else 0)
+
+
+def let_caller_go() -> None:
+    """Ends the wait for this job, which from here on has no result and raises no error."""
+    if _running is not None and not _running.profiled:
+        _running.announce_end()
+        if _running.flag is not None:
+            _running.flag.value = 1
 
 
 def start() -> None:
@@ -144,10 +159,10 @@ def submit(function: Callable[[], T], is_urgent: bool = False) -> Job[T]:
             job.run()
     elif is_running():
         _jobs.put(job)
-        if job.done_flag is None:
+        if job.flag is None:
             _has_work.value = 1
         else:
-            bindings.hand_over(_has_work, job.done_flag, _SPIN_MICROSECONDS)
+            bindings.hand_over(_has_work, job.flag, _SPIN_MICROSECONDS)
     else:
         raise RuntimeError("xla_lite has not started, or this process was forked after it had.")
     return job
