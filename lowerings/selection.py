@@ -17,8 +17,8 @@ from .promotion import cast, opmath
 # An array is worth sparing a pass when it has this many times the elements that are written to it.
 _SPARSE_WRITE = 16
 _SMALL_ARRAY = 1 << 20
-# Sorting an index pays for rows this wide, with this many values each, and this many elements.
-_WIDE_ROW, _CROWD, _WORTH_SORTING = 64, 4, 1 << 25
+# Atomic operations are slow once their target outgrows a GPU's cache, at about this many elements.
+_CACHED, _WIDE_ROW = 12 << 20, 64
 
 _REDUCTIONS: dict[str, tuple[Callable[..., Array], Callable[[Array, Array], Array]]] = {
     "sum": (lax.scatter_add, lax.add),
@@ -150,7 +150,7 @@ class Selection:
         if in_order or (wide != x.dtype and _dwarfs(x.size, values.size)):
             totals = self._totals(values, reduction, in_order)
             return self.write(x, combine(cast(self.read(x), wide), totals))
-        if self._has_crowded_rows():
+        if self._is_worth_sorting():
             return cast(self._scatter_sorted(scatter, cast(x, wide), values), x.dtype)
         return cast(self._scatter(scatter, cast(x, wide), values), x.dtype)
 
@@ -186,19 +186,15 @@ class Selection:
         numbers = lax.ScatterDimensionNumbers(self._whole_places, self.axes, axes, *self._pairs)
         return scatter(x, coordinates, values, numbers, mode="drop")
 
-    def _has_crowded_rows(self) -> bool:
+    def _is_worth_sorting(self) -> bool:
         """Whether a GPU would spend longer on atomic operations than on sorting the index."""
-        names_rows = self.axes == self.places == (0,) and not self.paired
-        width = math.prod(self.shape[1:])
-        return (
-            current().platform == "cuda"
-            and names_rows
-            and width >= _WIDE_ROW
-            and self._count >= max(_CROWD * self.shape[0], _WORTH_SORTING // width)
-        )
+        if current().platform != "cuda" or self.paired or not self.axes == self.places == (0,):
+            return False
+        rows, width = self.shape[0], math.prod(self.shape[1:])
+        return width >= _WIDE_ROW and rows * width > _CACHED and self._count >= rows
 
     def _scatter_sorted(self, scatter: Callable[..., Array], x: Array, values: Array) -> Array:
-        """XLA then combines a run of values for one row in registers."""
+        """XLA then visits each row once, and combines a run of values for it in registers."""
         ordinals = lax.iota(index_dtype(self._count), self._count)
         rows, order = lax.sort((self.coordinates[:, 0], ordinals), num_keys=1, is_stable=True)
         values = Selection.of(values.shape, {0: order}).read(values)

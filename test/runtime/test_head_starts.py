@@ -19,6 +19,7 @@ STEPS = 12
 @pytest.fixture(autouse=True)
 def inference(monkeypatch):
     monkeypatch.setattr(head_starts, "_runs_beside_the_host", lambda: True)
+    monkeypatch.setattr(head_starts, "_MANY_NODES", 64)
     head_starts._patterns.clear()
     head_starts._previous = None
     with torch.no_grad():

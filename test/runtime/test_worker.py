@@ -180,7 +180,7 @@ def test_life_of_a_process_from_an_interrupted_start_to_an_exit_with_work_in_fli
         never_cut = square + 1
     """)
     lines = ["child 7", "interrupted", "atexit [2.0, 2.0]", "finalizer [1.0, 1.0]"]
-    assert result.stdout.splitlines() == lines
+    assert result.stdout.splitlines() == lines, result.stderr
     assert "IndexError: aten.index.Tensor: index 2 is out of bounds" in result.stderr
 
 

@@ -102,6 +102,14 @@ def start_download(array: Any) -> None:
             array.copy_to_host_async()
 
 
+def wait_for(array: jax.Array, is_urgent: bool) -> None:
+    """Unless it is urgent, the thread sleeps, and wakes a little late."""
+    if is_urgent and (reader := cuda_reads.reader_of(array)):
+        reader.wait(array)
+    else:
+        array.block_until_ready()
+
+
 def on_host(array: jax.Array) -> np.ndarray:
     """The array's value, once it has one. It must not be written."""
     if reader := cuda_reads.reader_of(array):

@@ -6,6 +6,7 @@ from the last three. Buffers never change, so a run that was told right has the 
 """
 
 import contextlib
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -21,7 +22,8 @@ from ..stages import stage
 from . import buffers, memory, worker
 from .programs import Program
 
-_FEWEST_OPERANDS = 32  # A tape of fewer, a dozen ops or so, is recorded before a launch is done.
+# A head start costs a second call on the worker, so a program must have many nodes, or large ones.
+_MANY_NODES, _MANY_BYTES = 256, 256 << 20
 
 
 def _numbers(segment: Segment) -> np.ndarray:
@@ -74,6 +76,7 @@ class _Guess:
 
 
 _patterns: Lru[GraphFunction, _Pattern] = Lru(16)  # By the program that comes before.
+_suitable: weakref.WeakKeyDictionary[GraphFunction, bool] = weakref.WeakKeyDictionary()
 _previous: GraphFunction | None = None
 _guess: _Guess | None = None
 
@@ -81,6 +84,18 @@ _guess: _Guess | None = None
 def _runs_beside_the_host() -> bool:
     """On a CPU the program would only take the cores from the recording."""
     return backend.platform() != "cpu"
+
+
+def _is_suitable(program: Program) -> bool:
+    """Whether it runs for long enough, and a wrong guess costs nothing but time."""
+    function, graph = program.function, program.function.graph
+    if function.donated or program.partitioning:
+        return False
+    if function not in _suitable:
+        nbytes = sum(node.layout.nbytes for node in graph.nodes if node.layout)
+        is_long = len(graph.nodes) >= _MANY_NODES or nbytes >= _MANY_BYTES
+        _suitable[function] = is_long and graph.is_harmless()
+    return _suitable[function]
 
 
 def _expected() -> _Pattern | None:
@@ -137,7 +152,7 @@ def note(program: Program, segment: Segment) -> None:
     pattern = _patterns.get(previous)
     if pattern and pattern.fits(program, segment):
         pattern.advance(segment)
-    elif len(segment.offsets) >= _FEWEST_OPERANDS and program.is_harmless:
+    elif _is_suitable(program):
         needed = pattern.repeats_needed if pattern else 1
         _patterns[previous] = _Pattern(program, segment, _numbers(segment), repeats_needed=needed)
     elif pattern:

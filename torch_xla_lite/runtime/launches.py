@@ -15,7 +15,7 @@ from ..ir.nodes import Graph
 from ..lowerings.context import PASSED
 from ..settings import config
 from ..stages import stage
-from . import buffers, cuda_reads, failures, memory
+from . import buffers, failures, memory
 from .failures import Failure
 from .programs import Program
 
@@ -93,15 +93,12 @@ def finish(up_to_buffer: int | None = None) -> None:
 
 
 def _finish_oldest(is_urgent: bool = True) -> None:
-    """Unless it is urgent, the thread sleeps while it waits, and wakes a little late."""
     done = _in_flight.popleft()
     checks = done.program.executable.checks
     try:
         with stage("wait"):
-            if is_urgent and (reader := cuda_reads.reader_of(done.witnesses)):
-                reader.wait(done.witnesses)
-            else:
-                done.witnesses.block_until_ready()
+            if not (is_urgent and checks):  # Or the download waits.
+                buffers.wait_for(done.witnesses, is_urgent)
             witnesses = buffers.on_host(done.witnesses).tolist() if checks else []
     except Exception as error:
         _lose_everything(done, error)

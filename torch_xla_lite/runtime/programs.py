@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -53,12 +52,6 @@ class Program:
     _scalars: tuple[_ScalarArgument, ...] = field(
         default_factory=lambda: (_ScalarArgument(), _ScalarArgument())
     )
-
-    @cached_property
-    def is_harmless(self) -> bool:
-        """Whether a run that nobody asked for costs nothing but time."""
-        function = self.function
-        return not (function.donated or self.partitioning) and function.graph.is_harmless()
 
     def scalars(self, segment: Segment) -> Sequence[Any]:
         """The first two arguments of a launch."""
