@@ -17,6 +17,7 @@ from .transposition import transposed
 from .windows import Window
 
 _MOST_UNROLLED = 49
+_FEW_CHANNELS = 4  # cuDNN is up to five times slower with so few.
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,22 @@ class _ByPatches(Convolution):
         return jnp.swapaxes(patches, 0, 1)
 
 
+class _Tiled(Convolution):
+    """Windows that tile the input, as in a patch embedding: each tile becomes channels."""
+
+    def forward(self, x: Array, weight: Array) -> Array:
+        rank = len(self.stride)
+        pointwise = Convolution((1,) * rank, (0,) * rank, self.dilation, self.groups)
+        return pointwise.forward(self._folded(x), self._folded(weight))
+
+    def _folded(self, x: Array) -> Array:
+        tiles = [(n // step, step) for n, step in zip(x.shape[2:], self.stride, strict=True)]
+        x = lax.slice(x, [0] * x.ndim, [*x.shape[:2], *map(math.prod, tiles)])
+        x = x.reshape(*x.shape[:2], *itertools.chain(*tiles))
+        x = x.transpose(0, *range(3, x.ndim, 2), 1, *range(2, x.ndim, 2))
+        return x.reshape(len(x), -1, *(count for count, _ in tiles))
+
+
 class _Depthwise(Convolution):
     """One channel per group: a sum of shifted, scaled copies, which XLA fuses into one loop."""
 
@@ -136,6 +153,9 @@ def _plan(
             method = _Depthwise
         elif groups > 1 or tiny or few or math.prod(kernel) == 1:
             method = _ByPatches
+    elif current().platform == "cuda" and weight.shape[1] <= _FEW_CHANNELS and groups == 1:
+        tiles = kernel == stride and not any(padding) and set(dilation) == {1}
+        method = _Tiled if tiles else Convolution
     return method(stride, padding, dilation, groups)
 
 

@@ -1,5 +1,6 @@
 """The private names of PyTorch that the device needs, behind names that say what they are for."""
 
+import ctypes
 import functools
 import logging
 import weakref
@@ -23,6 +24,9 @@ aten = torch.library.Library("aten", "IMPL")
 for _finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
     if (_target := _finalizer.peek()) and (_target[0] is ours or _target[0] is aten):
         _finalizer.atexit = False
+# Nor may they go with this module's names, since the core holds their ops by address.
+for _library in (ours, aten):
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_library))
 
 
 @functools.cache

@@ -1,9 +1,14 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from differentiation import randn, with_gradients
 from oracle import assert_same
 from torch import nn
+
+from torch_xla_lite.lowerings import convolution
+from torch_xla_lite.lowerings.context import current
 
 # Between them these reach every method, in its plain and its transposed role.
 LAYERS = {
@@ -29,6 +34,28 @@ LAYERS = {
 def test_layer(name):
     make, shape = LAYERS[name]
     assert_same(with_gradients(make().double(), randn(*shape).double()))
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv2d(3, 5, (4, 2), (4, 2)), (2, 3, 14, 7)),
+        (nn.Conv3d(1, 2, 2, 2), (1, 1, 4, 5, 6)),
+        (nn.ConvTranspose1d(5, 3, 3, 3, output_padding=2), (2, 5, 4)),
+    ],
+    ids=["image", "volume", "transposed"],
+)
+def test_patch_embedding_as_a_gpu_computes_it(monkeypatch, layer, shape):
+    usual, methods = convolution._plan, set()
+
+    def plan(*arguments):
+        with replace(current(), platform="cuda").entered():
+            methods.add(type(planned := usual(*arguments)))
+        return planned
+
+    monkeypatch.setattr(convolution, "_plan", plan)
+    assert_same(with_gradients(layer.double(), randn(*shape).double()))
+    assert methods == {convolution._Tiled}
 
 
 def test_integers_are_exact():

@@ -89,7 +89,9 @@ def test_a_row_write_needs_no_copy_of_the_array(axis, count):
     ("reduction", "ufunc"), [("sum", np.add), ("amax", np.maximum), ("prod", np.multiply)]
 )
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int32])
-def test_rows_of_a_large_array_are_sorted_and_bad_ones_dropped(monkeypatch, dtype, reduction, ufunc):
+def test_rows_of_a_large_array_are_sorted_and_bad_ones_dropped(
+    monkeypatch, dtype, reduction, ufunc
+):
     monkeypatch.setattr(selection, "_CACHED", 0)
     random = np.random.default_rng(0)
     rows = random.integers(6, size=40, dtype=np.int32)

@@ -3,6 +3,7 @@
 import multiprocessing
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -95,6 +96,23 @@ def test_threads_train_side_by_side():
         assert list(pool.map(train, range(3))) == [train(seed, "cpu") for seed in range(3)]
 
 
+def test_threads_that_spin_get_their_own_answers_and_the_worker_goes_back_to_sleep(monkeypatch):
+    counted(1)
+    monkeypatch.setattr(worker, "_may_spin", True)
+
+    def ask(number):
+        worker.submit(lambda: None)
+        return worker.call(lambda: number)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(ask, range(300), timeout=60)) == list(range(300))
+    clock, readings = time.pthread_getcpuclockid(worker._thread.ident), [-1]
+    while len(readings) < 100 and (reading := time.clock_gettime(clock)) != readings[-1]:
+        readings.append(reading)
+        time.sleep(0.1)
+    assert len(readings) < 100
+
+
 def test_tensor_can_be_read_while_another_thread_keeps_writing_it():
     xl.config.max_pending_ops = 2  # Few different programs, so few compiles.
     x, stop = torch.zeros(64, device=DEVICE), threading.Event()
@@ -166,13 +184,13 @@ def test_life_of_a_process_from_an_interrupted_start_to_an_exit_with_work_in_fli
                 print("finalizer", self.x.tolist())
 
         late = Late()
-        atexit.register(lambda: print("atexit", (late.x + 1).tolist()))
+        late.cycle = late  # The collector ends it, while Python is exiting but has its modules.
+        atexit.register(lambda: print("atexit", (globals().pop("late").x + 1).tolist()))
         startup.actions.append(lambda: signal.raise_signal(signal.SIGINT))
         try:
             torch.ones(2, device="xla_lite")
         except KeyboardInterrupt:
             print("interrupted")
-        startup.actions.pop()  # It would keep these globals from being finalized.
         late.x = torch.ones(2, device="xla_lite")
         square = torch.ones(700, 700, device="xla_lite")
         square, bad = square @ square @ square, late.x[torch.tensor([2]).to("xla_lite")]
@@ -182,6 +200,24 @@ def test_life_of_a_process_from_an_interrupted_start_to_an_exit_with_work_in_fli
     lines = ["child 7", "interrupted", "atexit [2.0, 2.0]", "finalizer [1.0, 1.0]"]
     assert result.stdout.splitlines() == lines, result.stderr
     assert "IndexError: aten.index.Tensor: index 2 is out of bounds" in result.stderr
+
+
+def test_read_after_python_has_cleared_its_modules_is_an_ordinary_error():
+    result = run_python("""
+        import os, sys, torch, torch_xla_lite
+
+        class Late:
+            def __del__(self, write=os.write):
+                try:
+                    self.x.tolist()
+                except (TypeError, AttributeError, NameError):
+                    write(1, b"too late")
+
+        late = Late()
+        late.x = torch.ones(2).to("xla_lite")
+        sys.main = sys.modules[__name__]  # Its names now go last of all.
+    """)
+    assert result.stdout == "too late", result.stderr
 
 
 def test_a_thread_that_comes_back_from_native_code_during_the_exit():

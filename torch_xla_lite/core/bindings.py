@@ -56,9 +56,9 @@ def park_late_threads() -> None:
     _call("park_late_threads")
 
 
-def hand_over(raised: ctypes.c_int, awaited: ctypes.c_int, microseconds: int) -> None:
+def hand_over(raised: ctypes.c_int, awaited: ctypes.c_int, seconds: float) -> None:
     """Sets one flag, and spins without the GIL until the other is set or the time is up."""
-    _function("hand_over")(ctypes.byref(raised), ctypes.byref(awaited), microseconds)
+    _function("hand_over")(ctypes.byref(raised), ctypes.byref(awaited), int(seconds * 1e6))
 
 
 def claim(op: str) -> None:

@@ -29,11 +29,15 @@ class Reader:
         self._call("cuCtxSetCurrent", self._context)
         self._call("cuStreamCreate", ctypes.byref(self._stream), _NON_BLOCKING)
 
-    def wait(self, array: jax.Array) -> None:
+    def wait(self, array: Any) -> None:
         """Spins until the array has its value. Raises if its run has failed."""
-        array.__dlpack__(stream=self._stream.value)
         self._call("cuCtxSetCurrent", self._context)
-        self._call("cuStreamSynchronize", self._stream)
+        # An array that found no memory is ready from the start, and DLPack would crash on it.
+        if array.is_ready():
+            array.block_until_ready()
+        else:
+            array.__dlpack__(stream=self._stream.value)
+            self._call("cuStreamSynchronize", self._stream)
 
     def copy(self, target: np.ndarray, array: jax.Array) -> None:
         assert target.flags.c_contiguous and target.shape == array.shape
@@ -61,7 +65,7 @@ def is_available() -> bool:
     return _reader() is not None
 
 
-def reader_of(array: jax.Array) -> Reader | None:
+def reader_of(array: Any) -> Reader | None:
     """None unless the array's bytes are all on our GPU, in NumPy's order."""
     # JAX's DLPack code imports a module, which it cannot do once the interpreter is exiting.
     if sys.is_finalizing() or (reader := _reader()) is None:

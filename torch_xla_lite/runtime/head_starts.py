@@ -125,8 +125,11 @@ def start(beginning: Segment) -> None:
         memory.note_launch(program.executable.extra_bytes)
         scalars = program.scalars(segment)
         worker.let_caller_go()
-        _guess = _Guess(pattern, segment, program.executable.compiled(*scalars, *arrays))
+        results = program.executable.compiled(*scalars, *arrays)
         totals.executions += 1
+        if results[-1].is_ready():
+            results[-1].block_until_ready()  # It found no memory, but the cut may.
+        _guess = _Guess(pattern, segment, results)
 
 
 def claim(program: Program | None, segment: Segment) -> Sequence[jax.Array] | None:

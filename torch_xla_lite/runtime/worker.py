@@ -10,6 +10,7 @@ import queue
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Generic, TypeVar
@@ -25,7 +26,7 @@ T = TypeVar("T")
 
 _DONE = object()
 _STACK_BYTES = 64 << 20  # XLA's passes recurse along long chains of ops.
-_SPIN_MICROSECONDS = 20_000
+_SPIN_SECONDS = 0.02
 _CORES_TO_SPIN = 4
 
 
@@ -86,20 +87,20 @@ _may_spin = False
 
 
 def _serve() -> None:
+    """Runs the jobs. For a while after an urgent one, it spins between them."""
+    global _running
+    awake_until = 0.0
     with backend.our_settings():
         while True:
-            _run(_jobs.get())
-
-
-def _run(job: Job[Any]) -> None:
-    global _running
-    _running, flag = job, job.flag
-    job.run()
-    _running = None
-    del job  # Its result is the caller's to drop.
-    if flag is not None:
-        _has_work.value = 0
-        bindings.hand_over(flag, _has_work, _SPIN_MICROSECONDS if _jobs.empty() else 0)
+            _running = _jobs.get()
+            _running.run()
+            flag, _running = _running.flag, None  # Its result is the caller's to drop.
+            if flag is not None:
+                awake_until = time.monotonic() + _SPIN_SECONDS
+            if (seconds := awake_until - time.monotonic()) > 0 or flag is not None:
+                _has_work.value = 0
+                seconds = seconds if _jobs.empty() else 0
+                bindings.hand_over(ctypes.c_int() if flag is None else flag, _has_work, seconds)
 
 
 def let_caller_go() -> None:
@@ -147,10 +148,7 @@ def is_running() -> bool:
 
 
 def submit(function: Callable[[], T], is_urgent: bool = False) -> Job[T]:
-    """Waking a thread can take longer than a small program runs.
-
-    So for an urgent job the caller spins for a while, and after it the worker does for the next.
-    """
+    """The caller spins for an urgent job, as waking it can take longer than a program runs."""
     job = Job(function, is_urgent and _may_spin and not is_profiling())
     if threading.current_thread() is _thread:
         raise RuntimeError("A lowering works on JAX arrays; it cannot use xla_lite tensors.")
@@ -162,7 +160,7 @@ def submit(function: Callable[[], T], is_urgent: bool = False) -> Job[T]:
         if job.flag is None:
             _has_work.value = 1
         else:
-            bindings.hand_over(_has_work, job.flag, _SPIN_MICROSECONDS)
+            bindings.hand_over(_has_work, job.flag, _SPIN_SECONDS)
     else:
         raise RuntimeError("xla_lite has not started, or this process was forked after it had.")
     return job
