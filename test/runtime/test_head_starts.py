@@ -1,12 +1,13 @@
 """A loop that reads each result has its program started while the tape is being recorded."""
 
 import copy
+import random
 
 import jax
 import pytest
 import torch
 from faults import assert_whole, op_lowered_by
-from oracle import DEVICE, assert_close, assert_same, counting
+from oracle import DEVICE, assert_close, assert_same, counting, run_python
 from torch import nn
 from torch.nn import functional
 
@@ -96,6 +97,25 @@ def test_step_that_differs_late_in_its_tape_gets_its_own_result(change):
     assert (added.head_starts, added.executions) == (2, 8 + 1)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_loop_that_changes_its_ways_at_random(seed):
+    def run(device):
+        choices, results = random.Random(seed), []
+        model, x = network(device), torch.randn(4, 8).to(device)
+        tables = [torch.randn(2, 8).to(device) for _ in range(2)]
+        for _ in range(30):
+            change = CHANGES[choices.choice(["input", "offset", "integer", "write"])]
+            changed, uploads = choices.randrange(2), choices.randrange(2)
+            for _ in range(choices.randrange(1, 20)):
+                x = torch.randn(4, 8).to(device) if uploads else x
+                results.append(change(model(x), tables, changed).cpu())
+        return results
+
+    with counting() as added:
+        steps = len(assert_same(run))
+    assert added.head_starts > 20 and steps < added.executions < 1.1 * steps
+
+
 def test_loop_that_keeps_misleading_wastes_few_runs():
     model, x = network(DEVICE), torch.randn(4, 8).to(DEVICE)
     with counting() as added:
@@ -141,3 +161,23 @@ def test_nothing_that_can_be_noticed_runs_on_a_guess():
             total.add_(model(x)).cpu()
     jax.effects_barrier()
     assert (added.head_starts, added.executions, len(calls)) == (0, 2 * STEPS, STEPS)
+
+
+def test_exit_waits_for_a_head_start_whose_cut_never_comes():
+    result = run_python("""
+        import atexit, torch
+        from torch_xla_lite.runtime import head_starts
+
+        head_starts._runs_beside_the_host = lambda: True
+        atexit.register(lambda: print(running.is_ready()))
+        x = torch.eye(1024).to("xla_lite")
+        for step in range(6):
+            y = x
+            for _ in range(32):
+                y = y.tanh() @ x
+            if step < 5:
+                y.sum().item()
+        torch.accelerator.memory_allocated()  # It queues behind the launch.
+        running = head_starts._guess.results[-1]
+    """)
+    assert result.stdout.split() == ["True"]

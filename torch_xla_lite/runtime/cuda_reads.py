@@ -1,7 +1,7 @@
 """Waits for and downloads a GPU's arrays through CUDA's driver, on the calling thread.
 
 JAX hears that a program has ended from a chain of sleeping threads, and downloads through another.
-In a virtual machine that takes milliseconds, which is more than many a model's whole forward pass.
+In a virtual machine that takes a millisecond, which is as long as many a forward pass.
 """
 
 import ctypes
@@ -58,7 +58,10 @@ def _reader() -> Reader | None:
     device = backend.device()
     if "cuda" not in device.client.platform_version:
         return None
-    return Reader(ctypes.CDLL("libcuda.so.1"), device.local_hardware_id)
+    try:
+        return Reader(ctypes.CDLL("libcuda.so.1"), device.local_hardware_id)
+    except (OSError, RuntimeError):
+        return None  # Say, a full GPU has no room for a stream. JAX's way is only slower.
 
 
 def is_available() -> bool:

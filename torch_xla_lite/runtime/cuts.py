@@ -143,4 +143,5 @@ def shut_down() -> None:
     if worker.is_running():
         bindings.park_late_threads()
         finish()
+        worker.call(head_starts.abandon)
         failures.raise_due()

@@ -146,6 +146,15 @@ def claim(program: Program | None, segment: Segment) -> Sequence[jax.Array] | No
     return guess.results
 
 
+def abandon() -> None:
+    """Waits for a run whose cut will never come."""
+    global _guess
+    guess, _guess = _guess, None
+    if guess is not None:
+        with contextlib.suppress(Exception):
+            guess.results[-1].block_until_ready()
+
+
 def note(program: Program, segment: Segment) -> None:
     """Learns from a run that has been launched."""
     global _previous
