@@ -26,13 +26,28 @@ class Program:
         return "\n".join([f"# exact={self.exact}, settings={self.settings}", *self.lines])
 
 
+def _round_trip(x):
+    """To the CPU and back. Autograd copies a gradient between devices, so here the CPU does too."""
+    y = x.cpu().to(x.device, copy=True)
+    if x.is_cpu and y.requires_grad:
+        y.grad_fn.register_hook(
+            lambda grads, _: tuple(g if g is None else g.clone() for g in grads)
+        )
+    return y
+
+
 class Run:
     """One round of a program on one device."""
 
     def __init__(self, device, i):
         self.seen = []
         self.names = {"torch": torch, "copy": copy, "F": functional, "device": device, "i": i}
-        self.names |= {"data": self._data, "see": self._see, "cut": xl.sync}
+        self.names |= {
+            "data": self._data,
+            "see": self._see,
+            "cut": xl.sync,
+            "round_trip": _round_trip,
+        }
         if device == "cpu":
             self.names["cut"] = lambda wait=False: None
 

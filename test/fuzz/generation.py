@@ -79,6 +79,8 @@ class Generator:
             raised = run.execute(line)
             if raised and (self.random.random() < 0.8 or _may_raise_late(line, raised)):
                 return False
+            if raised and "ComplexHalf" in raised.message:  # The device refuses the dtype first.
+                return False
             tensors = list(run.tensors.values())
             try:
                 tensors += [x.grad for x in tensors if x.is_leaf and x.grad is not None]

@@ -42,7 +42,7 @@ LINEAR = [
     *["x[{rows}]", "x[..., {columns}]", "x.index_select(0, {rows})", "x.gather(-1, {positions})"],
     *["x.scatter_add(-1, {positions}, {like})", "F.embedding({rows}, x)", "torch.ones_like(x)"],
     *["x.addcmul({other}, {other}, value={integer})", "x * torch.tensor({scalar})"],
-    *["copy.deepcopy(x.detach())", "x.cpu().to(device, copy=True)", "x.repeat(2, *[1] * x.dim())"],
+    *["copy.deepcopy(x.detach())", "round_trip(x)", "x.repeat(2, *[1] * x.dim())"],
 ]
 PIECEWISE = [
     *["x.relu()", "x.abs()", "x.sign()", "x.floor()", "x.clamp({integer}, 3)", "x.amax({dim})"],

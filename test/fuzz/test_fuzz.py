@@ -21,6 +21,11 @@ FOUND = {
         with torch.no_grad(): torch._foreach_add_([a], 1)
         b.backward()
     """,
+    "a gradient that has crossed devices is dense": """
+        a = torch.ones(3, 2).to(device).requires_grad_()
+        b = torch.autograd.grad(round_trip(a).sum(), a, create_graph=True)[0]
+        assert b.is_contiguous()
+    """,
 }
 
 
