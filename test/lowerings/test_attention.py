@@ -106,3 +106,19 @@ def test_the_inference_fast_paths_of_torch_nn(norm_first):
         )
 
     assert_same(program)
+
+
+@pytest.mark.parametrize("reason", ["dropout", "strides", "head size", "learned mask"])
+def test_output_can_be_written_in_place_where_the_cpu_does_not_fuse(reason):
+    def attend(x, mask):
+        query = x.mT if reason == "strides" else x
+        out = F.scaled_dot_product_attention(
+            query,
+            query,
+            x[..., :2] if reason == "head size" else query,
+            mask if reason == "learned mask" else mask.detach(),
+            dropout_p=1e-12 * (reason == "dropout"),
+        )
+        return out.mul_(mask[:, :1])
+
+    assert_same(with_gradients(attend, randn(2, 3, 4, 4).double(), randn(4, 4).double()))

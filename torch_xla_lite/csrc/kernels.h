@@ -148,6 +148,21 @@ inline int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, 
   return int64_t(fused ? at::SDPBackend::overrideable : at::SDPBackend::math);
 }
 
+// The fused op keeps its output for backward. Where the CPU does not fuse, it lets that be written.
+inline void attention(const c10::OperatorHandle& op, Stack* stack) {
+  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  const c10::IValue &mask = arguments[3], &dropout = arguments[4];
+  bool cpu_fuses = dropout.toDouble() == 0 && !(mask.isTensor() && mask.toTensor().requires_grad());
+  for (const c10::IValue& argument : arguments.slice(0, 3)) {
+    const at::Tensor &x = argument.toTensor(), &query = arguments[0].toTensor();
+    cpu_fuses = cpu_fuses && !x.is_nested() && x.dim() == 4 && x.sym_stride(3) == 1 &&
+                x.sym_size(3) == query.sym_size(3);
+  }
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);  // The shared composite.
+  const at::Tensor output = stack->back().toTensor();
+  if (!cpu_fuses && output.requires_grad()) stack->back() = output.clone();
+}
+
 enum AutocastPolicy : int64_t { kLowPrecision, kFloat32, kWidest };
 
 template <AutocastPolicy policy>
@@ -215,6 +230,7 @@ inline void register_kernels() {
   aten.impl("_nested_tensor_from_tensor_list", boxed<&refuse_layout>());
   aten.impl("_fused_sdp_choice", &choose_attention);
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&choose_attention);
+  library("aten", Key::AutogradPrivateUse1).impl("scaled_dot_product_attention", boxed<&attention>());
 
   library("_", Key::PrivateUse1).fallback(boxed<&record>());
   library("_", Key::AutocastPrivateUse1).fallback(torch::CppFunction::makeFallthrough());
