@@ -127,8 +127,10 @@ def attention_backward(
     grad_value = _contract("bhqk,bhqd->bhkd", kept, _per_key_head(grad, value))
     grad_kept = _contract("bhqd,bhkd->bhqk", _per_key_head(grad, value), value)
     grad_weights = _dropped(_per_query_head(grad_kept, query), dropout_p, (seed, offset))
-    # This equals the sum of weights * grad_weights over the keys, and is far cheaper.
-    expected = (widen(grad) * widen(out)).sum(axis=-1, keepdims=True)
+    # The two sums are equal but for the rounding of a narrow `out`, which CUDA's kernels accept.
+    is_rounded = out.dtype != weights.dtype and current().platform == "cpu"
+    terms = weights * grad_weights if is_rounded else widen(grad) * widen(out)
+    expected = terms.sum(axis=-1, keepdims=True)
     grad_scores = weights * (grad_weights - expected)
     scaled = _per_key_head(grad_scores * _scale(query, scale), key)
     grad_query = _per_query_head(_contract("bhqk,bhkd->bhqd", scaled, key), query)

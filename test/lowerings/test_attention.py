@@ -122,3 +122,17 @@ def test_output_can_be_written_in_place_where_the_cpu_does_not_fuse(reason):
         return out.mul_(mask[:, :1])
 
     assert_same(with_gradients(attend, randn(2, 3, 4, 4).double(), randn(4, 4).double()))
+
+
+@pytest.mark.skipif(xl.platform() != "cpu", reason="accelerators round as fused kernels do")
+def test_narrow_gradient_does_not_take_in_the_rounding_of_the_output():
+    """Values that share a large part, which the gradient of the scores has to cancel."""
+
+    def gradient(device, dtype):
+        query, key, value = (x.bfloat16().to(device, dtype) for x in (QUERY, KEY, VALUE + 64))
+        out = sdpa(query.requires_grad_(), key, value[..., :4])
+        return torch.autograd.grad(out.sum(), query)[0].cpu().float()
+
+    exact = gradient("cpu", torch.float64)
+    error = (gradient("xla_lite", torch.bfloat16) - exact).norm() / exact.norm()
+    assert error < 0.01
