@@ -150,9 +150,8 @@ class Selection:
         if in_order or (wide != x.dtype and _dwarfs(x.size, values.size)):
             totals = self._totals(values, reduction, in_order)
             return self.write(x, combine(cast(self.read(x), wide), totals))
-        if self._is_worth_sorting():
-            return cast(self._scatter_sorted(scatter, cast(x, wide), values), x.dtype)
-        return cast(self._scatter(scatter, cast(x, wide), values), x.dtype)
+        method = self._scatter_sorted if self._is_worth_sorting() else self._scatter
+        return cast(method(scatter, cast(x, wide), values), x.dtype)
 
     def counts(self) -> Array:
         """How often each element is selected, with size 1 along the whole axes."""
@@ -195,8 +194,7 @@ class Selection:
 
     def _scatter_sorted(self, scatter: Callable[..., Array], x: Array, values: Array) -> Array:
         """XLA then visits each row once, and combines a run of values for it in registers."""
-        ordinals = lax.iota(index_dtype(self._count), self._count)
-        rows, order = lax.sort((self.coordinates[:, 0], ordinals), num_keys=1, is_stable=True)
+        rows, order = _sorted_with_order(self.coordinates[:, 0])
         values = Selection.of(values.shape, {0: order}).read(values)
         numbers = lax.ScatterDimensionNumbers(self._whole_places, (0,), (0,))
         return scatter(x, rows[:, None], values, numbers, indices_are_sorted=True, mode="drop")
@@ -235,10 +233,10 @@ class Selection:
     def _last_writers(self) -> Array:
         """For each index, the ordinal of the last one that names the same block."""
         keys, bound = self._keys()
-        ordinals = lax.iota(index_dtype(keys.size), keys.size)
         if _dwarfs(bound, math.prod(self.values_shape)):
-            ordered, ordinals = lax.sort((keys, ordinals), num_keys=1, is_stable=True)
-            return ordinals[jnp.searchsorted(ordered, keys, side="right") - 1]
+            ordered, order = _sorted_with_order(keys)
+            return order[jnp.searchsorted(ordered, keys, side="right") - 1]
+        ordinals = _ordinals(keys)
         return jnp.zeros(bound + 1, ordinals.dtype).at[keys].max(ordinals)[keys]
 
     def _totals(self, values: Array, reduction: str, in_order: bool) -> Array:
@@ -255,6 +253,16 @@ class Selection:
                 scatter, blank, rows
             )
         return jnp.moveaxis(totals.reshape(gathered.shape), front, self.places)
+
+
+def _ordinals(vector: Array) -> Array:
+    return lax.iota(index_dtype(vector.size), vector.size)
+
+
+def _sorted_with_order(keys: Array) -> tuple[Array, Array]:
+    """The keys in order, and where each came from. Equal ones keep their order."""
+    ordered, order = lax.sort((keys, _ordinals(keys)), num_keys=1, is_stable=True)
+    return ordered, order
 
 
 def _dwarfs(size: int, written: int) -> bool:
@@ -275,7 +283,6 @@ def _running_totals(keys: Array, rows: Array, combine: Callable[[Array, Array], 
     def extend(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
         return right[0], jnp.where(left[0] == right[0], combine(left[1], right[1]), right[1])
 
-    ordinals = lax.iota(index_dtype(keys.size), keys.size)
-    keys, order = lax.sort((keys, ordinals), num_keys=1, is_stable=True)
+    keys, order = _sorted_with_order(keys)
     _, totals = lax.associative_scan(extend, (keys[:, None], rows[order]))
-    return totals[jnp.zeros_like(order).at[order].set(ordinals, unique_indices=True)]
+    return totals[jnp.zeros_like(order).at[order].set(_ordinals(keys), unique_indices=True)]
