@@ -196,8 +196,8 @@ inline void record(const c10::OperatorHandle& handle, Stack* stack) {
       if (generation != caches.generation) continue;
       c10::SmallVector<Place, 6> places;
       for (const at::Tensor* tensor : call.tensors) places.emplace_back(*tensor->unsafeGetTensorImpl());
-      if (!capturing()) reason = cut_before(state.tape, plan->id, places);
-      reports = reason == kNoCut && has_begun(current_tape());
+      reports = has_begun(current_tape());  // First, since cut_before counts each call it sees.
+      if (!reports && !capturing()) reason = cut_before(state.tape, plan->id, places);
       if (reason == kNoCut && !reports) {
         for (const auto& layout : plan->layouts) fresh.push_back(new_cell(layout->dense_bytes()));
         append(current_tape(), *plan, call, places, fresh, *random);
