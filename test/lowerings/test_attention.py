@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from differentiation import randn, with_gradients
-from oracle import assert_same
+from oracle import assert_same, counting
 from torch import nn
 
 import torch_xla_lite as xl
@@ -124,15 +124,21 @@ def test_output_can_be_written_in_place_where_the_cpu_does_not_fuse(reason):
     assert_same(with_gradients(attend, randn(2, 3, 4, 4).double(), randn(4, 4).double()))
 
 
-@pytest.mark.skipif(xl.platform() != "cpu", reason="accelerators round as fused kernels do")
-def test_narrow_gradient_does_not_take_in_the_rounding_of_the_output():
+ROUNDED = pytest.mark.xfail(xl.platform() != "cpu", reason="as in fused kernels", strict=True)
+
+
+@pytest.mark.parametrize("compile_after", [2, pytest.param(1, marks=ROUNDED)])
+def test_narrow_gradient_does_not_take_in_the_rounding_of_the_output(compile_after):
     """Values that share a large part, which the gradient of the scores has to cancel."""
+    xl.config.compile_after = compile_after
 
     def gradient(device, dtype):
         query, key, value = (x.bfloat16().to(device, dtype) for x in (QUERY, KEY, VALUE + 64))
-        out = sdpa(query.requires_grad_(), key, value[..., :4])
+        out = sdpa(query.requires_grad_(), key, value[..., : 3 + compile_after])
         return torch.autograd.grad(out.sum(), query)[0].cpu().float()
 
     exact = gradient("cpu", torch.float64)
-    error = (gradient("xla_lite", torch.bfloat16) - exact).norm() / exact.norm()
+    with counting() as added:
+        error = (gradient("xla_lite", torch.bfloat16) - exact).norm() / exact.norm()
     assert error < 0.01
+    assert added.eager_runs == compile_after - 1

@@ -136,7 +136,8 @@ def _attention_backward(
     weights, _ = _softmax_of_scores(query, key, bias, is_causal, scale)
     grad = _wide(grad)
     grad_weights = _dropped(grad @ _per_query_head(value, query).mT, dropout_p, state)
-    grad_scores = weights * (grad_weights - (grad * out).sum(dim=-1, keepdim=True))
+    # The sum of grad * out is cheaper, but a narrow `out` has been rounded.
+    grad_scores = weights * (grad_weights - (weights * grad_weights).sum(dim=-1, keepdim=True))
     scaled = grad_scores * _scale(query, scale)
     grad_key, grad_value = (
         x.unflatten(1, (key.shape[1], -1)).sum(dim=2)
