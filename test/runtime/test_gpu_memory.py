@@ -37,3 +37,16 @@ def test_the_limit_is_the_gpus_with_another_allocator():
         assert 0 < limit <= torch.cuda.mem_get_info()[1], limit
     """
     run_python(source, XLA_PYTHON_CLIENT_ALLOCATOR="platform")
+
+
+def test_pinned_memory_is_cudas_and_may_be_written_once_it_is_uploaded():
+    run_python("""
+        import ctypes, torch, torch_xla_lite
+
+        host = torch.arange(float(1 << 22)).pin_memory()
+        is_cudas = ctypes.CDLL("libcuda.so.1").cuMemHostGetFlags
+        assert is_cudas(ctypes.byref(ctypes.c_uint()), ctypes.c_void_p(host.data_ptr())) == 0
+        expected, uploaded = host.clone(), host.to("xla_lite", non_blocking=True)
+        host.zero_()
+        assert host.is_pinned() and torch.equal(uploaded.cpu(), expected)
+    """)

@@ -68,7 +68,8 @@ def platform() -> str:
 
 
 def gpu_ordinal() -> int:
-    return int(device().local_hardware_id)
+    """-1 if programs do not run on a GPU."""
+    return int(device().local_hardware_id) if platform() == "cuda" else -1
 
 
 @functools.cache

@@ -23,7 +23,7 @@ from ..support.locations import Location
 from ..support.lru import Lru
 from ..support.settings import config
 from ..support.stages import announced, stage
-from . import backend, disk_cache, keys
+from . import backend, disk_cache, ffi, keys
 from .function import CheckInfo, GraphFunction
 from .partitioning import Partitioning
 from .recompiles import RecompileLog
@@ -56,7 +56,10 @@ class Executable:
 
 
 # What has to be registered before an executable that calls it is loaded.
-custom_call_targets: dict[str, Callable[[], None]] = {"lapack_": jax_internals.load_lapack}
+_CUSTOM_CALL_TARGETS: dict[str, Callable[[], None]] = {
+    "lapack_": jax_internals.load_lapack,
+    ffi.TARGET: ffi.register,
+}
 
 Compile = Callable[[Any, GraphFunction], Any]
 
@@ -155,7 +158,7 @@ def _load(key: str, partitioning: Partitioning | None) -> Executable | None:
     if (entry := disk_cache.load(key)) is None:
         return None
     try:
-        for name, register in custom_call_targets.items():
+        for name, register in _CUSTOM_CALL_TARGETS.items():
             if name.encode() in entry:
                 register()
         (code, in_tree, out_tree), described = pickle.loads(entry)

@@ -14,7 +14,7 @@ from ..ir.nodes import Call, CopyFrom, Graph, Input, RandomState, Scalar, Target
 from ..ir.tape import Tape
 from ..lowerings.context import PASSED
 from ..support.hashing import digest
-from . import backend, host_integers
+from . import backend, early_results, host_integers
 from .keys import graph_key
 from .tracing import Environment, Trace
 
@@ -33,6 +33,7 @@ class GraphFunction:
         inputs: for each buffer, which of the tape's inputs it is. The donated ones come first.
         outputs: for each output, its place among those of the graph that was given.
         dynamic_sites: the offsets that are run-time inputs, behind the tape's own integers.
+        early: the outputs that it posts to the host. The launch's ticket is then the next integer.
     """
 
     def __init__(
@@ -81,6 +82,8 @@ class GraphFunction:
         self._offsets: list[Any] = tape.offsets.tolist()
         for position, site in enumerate(sorted(dynamic), len(self._integers)):
             self._offsets[site] = ("integers", position)
+        self.early = early_results.find(self.graph) if target.calls_aten else None
+        self.ticket_position = len(self._integers) + len(dynamic)
 
     def like(self, graph: Graph, tape: Tape) -> "GraphFunction":
         """Of another graph, with the same run-time offsets and donations."""
@@ -90,7 +93,9 @@ class GraphFunction:
 
     def scalars(self, tape: Tape) -> tuple[np.ndarray | None, np.ndarray | None]:
         """The first two arguments. Each costs a transfer, so an empty one is None."""
-        integers = np.concatenate([tape.integers[self._integers], tape.offsets[self.dynamic_sites]])
+        ticket = np.zeros(int(self.early is not None), np.int64)
+        own, offsets = tape.integers[self._integers], tape.offsets[self.dynamic_sites]
+        integers = np.concatenate([own, offsets, ticket])
         floats = tape.floats[self._floats]
         return integers if len(integers) else None, floats if len(floats) else None
 
@@ -100,7 +105,7 @@ class GraphFunction:
 
     def key(self) -> str | None:
         graph = graph_key(self.graph, self._offsets, self.target)
-        return graph and digest(graph=graph, donated=self.donated)
+        return graph and digest(graph=graph, donated=self.donated, early=self.early)
 
     def compiler_options(self) -> dict[str, Any]:
         calls = (node for node in self.graph.nodes if isinstance(node, Call))
@@ -129,6 +134,14 @@ class GraphFunction:
             value = self._offsets[site]
             return value if isinstance(value, int) else pick(*value)
 
+        def post(trace: Trace) -> jax.Array:
+            assert self.early is not None
+            values = [trace.values[graph.outputs[place][-1]] for place in self.early.outputs]
+            errors = [check.error_value for _, check in trace.checks]
+            ticket = pick("integers", self.ticket_position)
+            return early_results.post(trace.values[-1], ticket, values, errors)
+
+        posts = {self.early.seed: post} if self.early else None
         environment = Environment(
             input=lambda node: buffers[node.index],
             scalar=lambda node: pick(node.source, node.index),
@@ -139,7 +152,7 @@ class GraphFunction:
             ),
         )
         with host_integers.tracking():
-            trace = Trace(graph, environment, self.target, predicated=True)
+            trace = Trace(graph, environment, self.target, predicated=True, interceptions=posts)
         self.checks = [CheckInfo(index, x.error, x.message) for index, x in trace.checks]
         # There is always this one output that nothing donates, which tells when the run has ended.
         error_values = [check.error_value for _, check in trace.checks] or [jnp.int64(PASSED)]

@@ -1,6 +1,6 @@
 """Traces a graph's nodes in JAX."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +52,10 @@ class Environment:
     random_state: Callable[[RandomState], tuple[Array, Array]]
 
 
+# Gives what is to stand for a node's value, which is the last of the trace so far.
+Interception = Callable[["Trace"], Array]
+
+
 def struct_of(node: Node) -> Any:
     """What stands for an operand's value when its call is traced alone."""
     if node.layout is not None:
@@ -70,14 +74,21 @@ class Trace:
     """
 
     def __init__(
-        self, graph: Graph, environment: Environment, target: Target, predicated: bool = False
+        self,
+        graph: Graph,
+        environment: Environment,
+        target: Target,
+        predicated: bool = False,
+        interceptions: Mapping[int, Interception] | None = None,
     ) -> None:
         self.graph, self._environment, self._target = graph, environment, target
         self.values: list[Any] = []
         self.checks: list[tuple[int, Check]] = []
         self._predicates = Predicates(graph, self.checks) if predicated else None
-        for node in graph.nodes:
+        for index, node in enumerate(graph.nodes):
             self.values.append(self._trace(node, [self.values[i] for i in node.operands]))
+            if interceptions and index in interceptions:
+                self.values[index] = interceptions[index](self)
 
     def _trace(self, node: Node, operands: Sequence[Any]) -> Any:
         environment = self._environment

@@ -1,7 +1,5 @@
 """PyTorch's kernels inside an XLA program, as custom calls. See custom_call.h in the core."""
 
-import ctypes
-import functools
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,32 +11,16 @@ import numpy as np
 import torch
 from jax import lax
 
-from ..compiler import backend, executables, host_integers
+from ..compiler import backend, ffi, host_integers
 from ..compiler.host_integers import Origin
 from ..compiler.padding.arrays import Bucket, is_symbolic
 from ..compiler.padding.opaque import at_true_sizes
 from ..ir.layout import DTYPE_CODES, TORCH_DTYPES, Layout
 from ..ir.plan import ScalarOperand, TensorOperand
-from ..recorder import bindings, build
 from ..support import torch_internals
 from ..support.protocol import KeyField, Tag
 from . import tables
 from .call import OpCall
-
-TARGET = "xla_lite_aten"
-
-
-@functools.cache
-def register() -> None:
-    """Before a program with such a call is compiled or loaded."""
-    library = ctypes.CDLL(str(build.custom_call_path(jax.ffi.include_dir())))
-    library.connect_core(ctypes.c_void_p(bindings.address_of_custom_call()))
-    on_gpu = backend.platform() == "cuda"
-    handler = jax.ffi.pycapsule(library.on_cuda if on_gpu else library.on_cpu)
-    jax.ffi.register_ffi_target(TARGET, handler, "CUDA" if on_gpu else "cpu")
-
-
-executables.custom_call_targets[TARGET] = register
 
 
 def emit(
@@ -48,7 +30,7 @@ def emit(
 
     An op with dropout keeps its seed and offset for its gradient, as tensors of one integer.
     """
-    register()
+    ffi.register()
     tensors = [x for x, kind in zip(operands, call.operands, strict=True) if _is_tensor(kind)]
     positions = [i for i, layout in enumerate(results) if layout and not _is_seed(layout)]
     kernels_own = [x for x in results if x and not _is_seed(x)]
@@ -72,7 +54,7 @@ def emit(
             sizes = jnp.stack([bucket.index(words[place]) for place in places])
             scalars = jnp.concatenate([sizes.astype(jnp.int64), scalars])
             known = [*(_origin_of_size(words[place], bucket) for place in places), *origins]
-        gpu = backend.gpu_ordinal() if backend.platform() == "cuda" else -1
+        gpu = backend.gpu_ordinal()
         capability = torch_internals.cuda_capability(gpu) if gpu >= 0 else 0
         header = [gpu, capability, random_state is not None, len(known)]
         on_host = [word for x in known for word in x or ()] if all(known) else []
@@ -80,7 +62,7 @@ def emit(
             header += [len(part), *part]
         encoded = np.array([*header, *(0 if is_symbolic(x) else x for x in words)], np.int64)
         function = jax.ffi.ffi_call(
-            TARGET,
+            ffi.TARGET,
             structs,
             input_layouts=[[0], *(layout.order for layout in given)],
             output_layouts=[layout.order for layout in returned],

@@ -227,6 +227,15 @@ def show_integers(integers: np.ndarray, verifies: bool) -> None:
     _call("show_integers", integers.ctypes.data, len(integers), verifies)
 
 
+def open_mailbox(gpu: int) -> None:
+    _call("open_mailbox", gpu)
+
+
+def await_mail(ticket: int, seconds: float) -> np.ndarray:
+    """The mailbox's words once it has this ticket or its negation, or none when the time is up."""
+    return _call("await_mail", ticket, int(seconds * 1e6))
+
+
 def skip_destructors() -> None:
     _call("skip_destructors")
 

@@ -73,7 +73,9 @@ def reader_of(array: Any) -> Reader | None:
     # JAX's DLPack code imports a module, which it cannot do once the interpreter is exiting.
     if sys.is_finalizing() or (reader := _reader()) is None:
         return None
-    if array.sharding.device_set != {backend.device()} or not is_supported_dtype(array.dtype):
+    if isinstance(array, np.ndarray) or not is_supported_dtype(array.dtype):
+        return None
+    if array.sharding.device_set != {backend.device()}:
         return None
     rank = len(array.shape)
     return reader if rank < 2 or array.format.layout.major_to_minor == tuple(range(rank)) else None

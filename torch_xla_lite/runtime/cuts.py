@@ -10,11 +10,12 @@ from ..compiler.recompiles import RecompileLog
 from ..recorder import bindings
 from ..recorder.bindings import Place
 from ..support import counters
-from ..support.counters import observed, totals
+from ..support.counters import observed, timed, totals
 from ..support.locations import user_location
 from ..support.lru import Lru
 from ..support.protocol import Ending
 from .background import BackgroundCompiler
+from .early_reads import EarlyReads
 from .errors import DeferredError, ErrorQueue, Scope
 from .executor import Executor
 from .launches import Launches
@@ -34,10 +35,11 @@ class Cuts:
         launches: Launches,
         errors: ErrorQueue,
         speculation: Speculation,
+        early_reads: EarlyReads,
         background: BackgroundCompiler,
         recompiles: RecompileLog,
     ) -> None:
-        self._background = background
+        self._background, self._early_reads = background, early_reads
         self._worker, self._executor, self._launches = worker, executor, launches
         self._errors, self._speculation, self._recompiles = errors, speculation, recompiles
         self._seen: Lru[int, bool] = Lru(4096)
@@ -72,9 +74,15 @@ class Cuts:
     def with_value(
         self, tensor: torch.Tensor, use: Callable[[Place, Any], T], reason: str = _HOST_READ
     ) -> T:
-        """Calls `use` on the worker, with a non-empty tensor's place and its storage's value."""
-        if bindings.locate(tensor).pending:
-            self._seal(reason)
+        """Calls `use` on the worker, with a non-empty tensor's place and its storage's value.
+
+        A number that is read early is a NumPy array, and `use` is called on this thread.
+        """
+        place = bindings.locate(tensor)
+        is_number = reason == _HOST_READ and place.held is not None and place.held.numel == 1
+        may_be_early = is_number and self._early_reads.are_likely()
+        if place.pending:
+            (self.cut if may_be_early else self._seal)(reason)
 
         def job() -> Any:
             place, value = self._executor.look_up(tensor, for_host=reason == _HOST_READ)
@@ -82,10 +90,19 @@ class Cuts:
             return value if isinstance(value, DeferredError) else use(place, value)
 
         with observed("read", reason) if counters.observers else nullcontext():
-            result: T | DeferredError = self._worker.call(job)
+            early = self._read_early(tensor) if may_be_early else None
+            result: T | DeferredError = use(*early) if early else self._worker.call(job)
         self.deliver(first=result if isinstance(result, DeferredError) else None)
         assert not isinstance(result, DeferredError)
         return result
+
+    def _read_early(self, tensor: torch.Tensor) -> tuple[Place, Any] | None:
+        place, launch = bindings.locate(tensor), self._previous
+        if place.pending or launch is None:  # Another thread may have written it since the cut.
+            return None
+        with timed("wait"):
+            value = self._early_reads.await_value(place.buffer, launch)
+        return None if value is None else (place, value)
 
     def await_checks(self, including_pending: bool = False) -> None:
         """Raises now what may come of the launches so far, and of the checks that the host could

@@ -45,8 +45,8 @@ def from_address(managed_tensor: int) -> jax.Array:
 def refitted(array: jax.Array, true: tuple[int, ...], shape: tuple[int, ...]) -> jax.Array:
     """A new array of this shape, with zeros behind the `true` elements."""
     elements = replace(Layout.contiguous(TORCH_DTYPES[array.dtype], array.shape), shape=true)
-    gpu = -1 if backend.platform() == "cpu" else backend.gpu_ordinal()
-    return from_address(bindings.refit(gpu, array.unsafe_buffer_pointer(), elements, shape))
+    address = array.unsafe_buffer_pointer()
+    return from_address(bindings.refit(backend.gpu_ordinal(), address, elements, shape))
 
 
 def plain_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -18,6 +18,7 @@ from ..support.settings import config
 from ..support.stages import stage
 from . import copies, errors
 from .buffers import Buffer, BufferTable, PaddedValue
+from .early_reads import EarlyReads
 from .errors import DeferredError, ErrorQueue
 from .memory import Memory
 from .programs import Program
@@ -35,8 +36,11 @@ class _Launch:
 
 
 class Launches:
-    def __init__(self, buffers: BufferTable, queue: ErrorQueue, memory: Memory) -> None:
+    def __init__(
+        self, buffers: BufferTable, queue: ErrorQueue, memory: Memory, early_reads: EarlyReads
+    ) -> None:
         self._buffers, self._errors, self._memory = buffers, queue, memory
+        self._early_reads = early_reads
         self._in_flight: deque[_Launch] = deque()
         self._donated: list[list[jax.Array]] = []
 
@@ -97,7 +101,9 @@ class Launches:
             run: Any = executable.compiled
             if split and split.spans_processes:
                 run = functools.partial(processes.launch, run, function.key)
-            results: Sequence[jax.Array] = run(*program.scalars(tape), *arrays)
+            results = self._early_reads.launch(
+                program, tape, lambda ticket: run(*program.scalars(tape, ticket), *arrays)
+            )
             self._donated.append(arrays[: function.donated])
         totals.executions += 1
         totals.padded_runs += program.padding is not None
@@ -117,6 +123,7 @@ class Launches:
 
     def _finish_oldest(self, is_urgent: bool = True) -> None:
         done = self._in_flight.popleft()
+        self._early_reads.withdraw(done.error_values)
         bindings.free_retired(all_finished=False)
         program, checks = done.program, done.program.executable.checks
         try:

@@ -104,7 +104,7 @@ class Program:
             self._is_verified = True
             self.executable.verify(self.function.like(graph(), tape), tape, self.partitioning)
 
-    def scalars(self, tape: Tape) -> Sequence[Any]:
+    def scalars(self, tape: Tape, ticket: int = 0) -> Sequence[Any]:
         """The first two arguments of this thread's next launch."""
         padding = self.padding
         vectors = (
@@ -114,6 +114,8 @@ class Program:
         )
         if self.partitioning:
             return vectors
+        if self.function.early and vectors[0] is not None:
+            vectors[0][self.function.ticket_position] = ticket
         if self.function.target.calls_aten and vectors[0] is not None:
             bindings.show_integers(vectors[0], config.verify)
         return [argument.of(v) for argument, v in zip(self._scalars, vectors, strict=True)]

@@ -177,6 +177,6 @@ def _is_suitable(program: Program) -> bool:
     """Whether it runs for long enough, and a wrong guess costs nothing but time."""
     if program.function.donated or program.partitioning or program.padding:
         return False
-    if not program.is_harmless:
+    if not program.is_harmless or program.function.early:
         return False
     return len(program.function.graph.nodes) >= _MANY_NODES or program.nbytes >= _MANY_BYTES

@@ -6,6 +6,7 @@ from .bucket_policy import BucketPolicy
 from .buckets import Buckets
 from .buffers import BufferTable
 from .cuts import Cuts
+from .early_reads import EarlyReads
 from .errors import ErrorQueue
 from .executor import Executor
 from .expected_buckets import ExpectedBuckets
@@ -26,7 +27,8 @@ class Runtime:
         self.errors = errors = ErrorQueue()
         self.memory = Memory(buffers)
         self.executables = Executables()
-        self.launches = launches = Launches(buffers, errors, self.memory)
+        self.early_reads = EarlyReads()
+        self.launches = launches = Launches(buffers, errors, self.memory, self.early_reads)
         self.speculation = Speculation(buffers, self.memory, self.worker)
         buckets = Buckets(self.executables, self.memory)
         self.expected_buckets = expected = ExpectedBuckets(self.executables)
@@ -45,6 +47,7 @@ class Runtime:
             launches,
             errors,
             self.speculation,
+            self.early_reads,
             self.background,
             self.executables.recompiles,
         )

@@ -45,7 +45,7 @@ class Job(Generic[T]):
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._result: Any = None
         self._error: BaseException | None = None
-        self._is_done = False
+        self.is_done = False
 
     def run(self) -> None:
         function, self._function = self._function, None
@@ -59,7 +59,7 @@ class Job(Generic[T]):
         self.announce_end()
 
     def announce_end(self) -> None:
-        self._is_done = True
+        self.is_done = True
         self._events.put(_DONE)
 
     def release_caller(self) -> None:
@@ -72,7 +72,7 @@ class Job(Generic[T]):
         # The profiler sees only the user's threads, so the worker's stages are replayed here.
         ranges: list[AbstractContextManager[Any]] = []
         # An interrupt may have taken the last event from an earlier wait.
-        while not (self._is_done and self._events.empty()):
+        while not (self.is_done and self._events.empty()):
             if (event := self._events.get()) is _DONE:
                 break
             if event is not None:

@@ -80,7 +80,11 @@ class PaddedFunction(GraphFunction):
         graph = graph_key(self._general, self._offsets, self.target)
         ranges = [(sizes.start, sizes.stop) for sizes in self.ranges]
         return graph and digest(
-            graph=graph, donated=self.donated, ranges=ranges, poisons=self._poisons
+            graph=graph,
+            donated=self.donated,
+            early=self.early,
+            ranges=ranges,
+            poisons=self._poisons,
         )
 
     def padded_shapes(self, sizes: Sequence[int]) -> Iterator[tuple[int, tuple[int, ...]]]:

@@ -9,6 +9,7 @@
 #include <atomic>
 
 #include "custom_call.h"
+#include "mailbox.h"
 #include "overrides.h"
 
 namespace xla_lite {
@@ -315,10 +316,20 @@ EXPORT xla_lite_show_integers(const int64_t* words, int64_t count, int64_t verif
   return reply([&] { return launch_integers = {Words(words, words + count), bool(verifies)}, Words(); });
 }
 
+EXPORT xla_lite_open_mailbox(int64_t gpu) { return reply([&] { return mailbox.open(gpu), Words(); }); }
+
+EXPORT xla_lite_await_mail(int64_t ticket, int64_t microseconds) {
+  return reply([&] { return mailbox.await(ticket, std::chrono::microseconds(microseconds)); });
+}
+
 // For recorder/ffi/custom_call.cpp.
 extern "C" __attribute__((visibility("default")))
 const char* xla_lite_call_aten(const char* op, const int64_t* words, size_t count, void* const* buffers, void* stream) {
-  const Reply outcome = reply([&] { return run_for_xla(op, {words, count}, buffers, stream), Words(); });
+  const Reply outcome = reply([&] {
+    if (op == std::string_view("xla_lite::post")) mailbox.post(words[0], static_cast<int64_t*>(buffers[0]), words[1], stream);
+    else run_for_xla(op, {words, count}, buffers, stream);
+    return Words();
+  });
   return outcome.count < 0 ? static_cast<const char*>(outcome.data) : nullptr;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/CachingHostAllocator.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
@@ -45,7 +46,8 @@ struct Allocator final : c10::DeviceAllocator {
   }
 };
 
-// Uploads stage their own copy, so pinned memory is plain memory that remembers being pinned.
+// Beside a GPU this is CUDA's pinned memory, which uploads at the bus's speed. Otherwise it is plain
+// memory that remembers being pinned.
 struct PinnedAllocator final : at::HostAllocator {
   static inline std::map<const char*, c10::DataPtr>& blocks = *new std::map<const char*, c10::DataPtr>;
 
@@ -54,7 +56,7 @@ struct PinnedAllocator final : at::HostAllocator {
     return *allocator;
   }
 
-  // It caches nothing, and no copy outlives its call.
+  // No copy outlives its call.
   bool record_event(void*, void*, c10::Stream) override { return true; }
   void empty_cache() override {}
   at::HostStats get_stats() override { return {}; }
@@ -62,7 +64,8 @@ struct PinnedAllocator final : at::HostAllocator {
   void reset_peak_stats() override {}
 
   c10::DataPtr allocate(size_t nbytes) override {
-    c10::DataPtr block = c10::GetDefaultCPUAllocator()->allocate(nbytes);
+    const bool pins = hardware.is_cuda() && !state.forked;
+    c10::DataPtr block = (pins ? at::detail::getCUDAHooks().getPinnedMemoryAllocator() : c10::GetDefaultCPUAllocator())->allocate(nbytes);
     void* data = block.get();
     if (!data) return block;
     std::lock_guard guard(state.lock);
@@ -95,8 +98,6 @@ inline void resize_storage(const c10::Storage& storage, size_t nbytes) {
 
 // All work is in one order, so streams are names for that order and only timed events wait.
 struct Guard final : c10::impl::DeviceGuardImplInterface {
-  using Clock = std::chrono::steady_clock;
-
   static c10::Stream stream() { return c10::Stream(c10::Stream::DEFAULT, kDevice); }
 
   c10::DeviceType type() const override { return kDeviceType; }

@@ -66,8 +66,9 @@ struct CutReason { enum : int64_t {
 struct Total { enum : int64_t {
   kTapes, kOps, kMicroseconds, kUploads, kUploadedBytes, kDownloads, kDownloadedBytes, kCount
 }; };
-// The bytes of results, below which activation checkpointing is not worth a launch.
-struct Limit { enum : int64_t { kCheckpointBytes = 67108864 }; };
+// The bytes of results, below which activation checkpointing is not worth a launch, and how many
+// numbers the mailbox holds.
+struct Limit { enum : int64_t { kCheckpointBytes = 67108864, kEarlyResults = 15 }; };
 struct Ending { enum : int64_t { kEmpty, kOnKernels, kForXla }; };
 struct Autocast { enum : int64_t { kLowPrecision, kFloat32, kWidest }; };
 struct MemoryFigure { enum : int64_t { kAllocated, kPeak, kReserved, kLimit }; };

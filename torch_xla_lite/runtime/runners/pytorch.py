@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import torch
 
-from ...compiler.backend import hardware
+from ...compiler.backend import gpu_ordinal, hardware
 from ...ir.layout import Layout
 from ...ir.nodes import Call, Graph, Input, Kernel, Node, RandomState, Result, Scalar
 from ...ir.plan import Plan, Step, TensorOperand, plans
@@ -40,8 +40,7 @@ class FirstTier:
         buffers.on_sharding(self.configure)
 
     def configure(self) -> None:
-        device = hardware()
-        gpu = device.index if device and device.type == "cuda" else -1
+        gpu = gpu_ordinal() if hardware() else -1
         # Beside a mesh XLA calls none of PyTorch's fused kernels, whose dropout is their own.
         fuses = gpu >= 0 and not self._buffers.may_be_sharded
         bindings.set_first_tier(

@@ -1,0 +1,77 @@
+"""Has a program post its losses to the host before its backward pass starts.
+
+See Note [Early reads] in runtime/early_reads.py.
+"""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ..ir.nodes import Call, Graph, Input, Result
+from ..lowerings.context import PASSED
+from ..support.protocol import Limit
+from . import backend, ffi
+
+_LEAST_NODES = 256  # Behind the seed. Fewer end about as soon as a post would arrive.
+_MOST_CANDIDATES = 8
+
+
+class EarlyResults(NamedTuple):
+    """`seed` is the node that a backward pass starts from. `outputs` have their values before."""
+
+    seed: int
+    outputs: list[int]
+
+
+def find(graph: Graph) -> EarlyResults | None:
+    scalars = {
+        history[-1]: place
+        for place, history in enumerate(graph.outputs)
+        if _is_a_number(graph, history[-1]) and not isinstance(graph.nodes[history[0]], Input)
+    }
+    later = range(min(scalars, default=len(graph.nodes)) + 1, len(graph.nodes))
+    candidates = islice((x for x in later if _may_be_a_seed(graph, x)), _MOST_CANDIDATES)
+    reach, seed = max(((len(graph.dependents([x])), x) for x in candidates), default=(0, 0))
+    if reach < _LEAST_NODES:
+        return None
+    earlier = [scalars[node] for node in sorted(scalars) if node < seed]
+    return EarlyResults(seed, earlier[-Limit.EARLY_RESULTS :])
+
+
+def _is_a_number(graph: Graph, index: int) -> bool:
+    layout = graph.layout(index)
+    return layout.numel == 1 and not layout.dtype.is_complex
+
+
+def _may_be_a_seed(graph: Graph, index: int) -> bool:
+    """Autograd starts from `ones_like(loss)`, which is recorded as a fill."""
+    node = graph.nodes[index]
+    call = graph.nodes[node.operands[0]] if isinstance(node, Result) else None
+    is_fill = isinstance(call, Call) and call.kernel.name == "aten.fill.Scalar"
+    return is_fill and _is_a_number(graph, index)
+
+
+def post(seed: Array, ticket: Array, values: Sequence[Array], errors: Sequence[Array]) -> Array:
+    """Gives the seed back, so that XLA has to put the post before all that needs it.
+
+    The ticket is negated if a check has failed.
+    """
+    ffi.register()
+    passed = jnp.all(jnp.array([PASSED, *errors]) == PASSED)
+    words = jnp.stack([jnp.where(passed, ticket, -ticket), *map(_as_word, values)])
+    call = jax.ffi.ffi_call(
+        ffi.TARGET, jax.ShapeDtypeStruct(seed.shape, seed.dtype), input_output_aliases={1: 0}
+    )
+    header = np.array([backend.gpu_ordinal(), len(values)], np.int64)
+    return call(words, seed, op="xla_lite::post", words=header)
+
+
+def _as_word(value: Array) -> Array:
+    bits = np.dtype(f"uint{8 * value.dtype.itemsize}")
+    unsigned = value.astype(bits) if value.dtype == bool else lax.bitcast_convert_type(value, bits)
+    return lax.bitcast_convert_type(unsigned.reshape(()).astype(np.uint64), np.int64)
