@@ -1,12 +1,13 @@
-"""Ops with no lowering run on the CPU: correctly, counted, and not in silence."""
+"""Ops with no lowering run on their own kernels: correctly, counted, and not in silence."""
 
 import warnings
 
 import pytest
 import torch
-from oracle import DEVICE, assert_same, counting
+from oracle import DEVICE, assert_same, counting, run_python
 
 import torch_xla_lite as xl
+from torch_xla_lite.compiler import backend
 from torch_xla_lite.device import fallback
 
 library = torch.library.Library("test_fallback", "DEF")
@@ -115,3 +116,71 @@ def test_can_be_forbidden_even_after_it_has_run():
     with counting() as added, pytest.raises(NotImplementedError, match="double_ has no lowering"):
         ops.double_(x)
     assert x.tolist() == [2, 2] and not added.fallbacks
+
+
+has_cuda = backend.platform() == "cuda" and backend.hardware() is not None
+needs_cuda = pytest.mark.skipif(not has_cuda, reason="it needs CUDA's kernels")
+
+
+def where_it_ran(x, counts):
+    if x.is_cuda and x.dtype == torch.float64:
+        raise RuntimeError("not implemented for 'Double'")
+    counts.add_(x.is_cuda)
+    return x * 2
+
+
+name = library.define("where_it_ran(Tensor x, Tensor(a!) counts) -> Tensor")
+library.impl(name, where_it_ran, "CPU")
+library.impl(name, where_it_ran, "CUDA")
+
+
+@pytest.mark.parametrize("compile_after", [1, 2, 1000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_cuda_kernel_gets_the_calls_that_it_takes(dtype, compile_after):
+    xl.config.compile_after = compile_after
+    x, counts = torch.ones(3, 4, dtype=dtype).to(DEVICE), torch.zeros(4).to(DEVICE)
+    is_taken = has_cuda and dtype == torch.float32
+    with counting() as added:
+        for _ in range(5):
+            x = ops.where_it_ran((x + 1).t(), counts[1:3]).t()
+    assert x.tolist() == [[94] * 4] * 3 and counts.tolist() == [0, 5 * is_taken, 5 * is_taken, 0]
+    assert added.fallbacks == {"test_fallback::where_it_ran": 5}
+    if is_taken and compile_after > 1:
+        assert added.downloads == added.uploads == 0
+
+
+@needs_cuda
+def test_torchvisions_ops_and_their_gradients():
+    vision = pytest.importorskip("torchvision.ops")
+    xl.config.compile_after = None
+
+    def program(device):
+        image = torch.randn(1, 3, 16, 16).to(device).requires_grad_()
+        corners = 8 * torch.rand(20, 2)
+        boxes = torch.cat([corners, corners + 1 + 7 * torch.rand(20, 2)], 1).to(device)
+        kept = vision.nms(boxes, torch.rand(20).to(device), 0.3)
+        (pooled := vision.roi_align(image, [boxes[kept]], 3)).square().sum().backward()
+        return kept, pooled, image.grad
+
+    assert_same(program, rtol=1e-4, atol=1e-4)
+
+
+@needs_cuda
+def test_a_script_for_cuda_may_register_a_kernel_in_python():
+    run_python(
+        """
+        import torch, torch_xla_lite as xl
+
+        xl.enable_compat()
+        xl.config.compile_after = None
+
+        @torch.library.custom_op("mine::ramp", mutates_args=(), device_types="cuda")
+        def ramp(x: torch.Tensor) -> torch.Tensor:
+            assert x.device.type == "cuda"
+            return x + torch.arange(3, device=x.device) + torch.ones(3, device="cuda")
+
+        result = ramp(torch.ones(3, device="cuda"))
+        assert result.device.type == "xla_lite" and result.tolist() == [2, 3, 4]
+        """,
+        XLA_LITE_FALLBACK="allow",
+    )

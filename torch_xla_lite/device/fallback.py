@@ -1,16 +1,23 @@
-"""The CPU fallback: runs an op's CPU kernel on copies, and carries back results and mutations."""
+"""The fallback: runs an op's own kernel on copies, and carries back results and mutations.
+
+It runs at its call, since a kernel may raise, or give shapes that depend on values.
+"""
 
 import warnings
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
+from ..codegen.schemas import has_kernel
+from ..compiler import backend
 from ..ir.layout import Layout
 from ..planner import capture
 from ..planner.call import leaves, map_leaves
 from ..planner.procedures import call_by_schema
 from ..support.counters import observed, timed, totals
 from ..support.locations import user_location
+from ..support.patches.device_names import real_cuda
 from ..support.settings import config
 from ..support.torch_internals import OpOverload, is_written, schema_of, storage_identity
 from . import generators, transfers
@@ -19,21 +26,34 @@ from .transfers import DEVICE, on_device
 # The schemas of the batch norm ops do not say that they write these.
 _UNDECLARED = ("running_mean", "running_var")
 
+_CPU = torch.device("cpu")
+
 _warned: set[str] = set()
 
 
-def _admit(name: str) -> None:
-    capture.refuse(f"{name} has to run on the CPU")
+def _devices_for(name: str) -> list[torch.device]:
+    """In the order to try them. ATen's ops prefer the CPU, whose answers we promise."""
+    gpu = backend.hardware()
+    if gpu is None or gpu == _CPU or not has_kernel(name, "CUDA"):
+        return [_CPU]
+    if not has_kernel(name, "CPU"):
+        return [gpu]
+    return [_CPU] if name.startswith("aten::") else [gpu, _CPU]
+
+
+def _admit(name: str, device: torch.device) -> None:
+    where = "on the CPU" if device == _CPU else "on its CUDA kernel"
+    capture.refuse(f"{name} has to run {where}")
     if config.fallback == "error":
         raise NotImplementedError(
             f"{name} has no lowering for these arguments, and XLA_LITE_FALLBACK=error forbids "
-            "running it on the CPU. Give it one with xl.register_lowering, or allow the fallback."
+            f"running it {where}. Give it one with xl.register_lowering, or allow the fallback."
         )
     totals.fallbacks[name] += 1
     if config.fallback == "warn" and name not in _warned:
         _warned.add(name)
         warnings.warn_explicit(
-            f"xla_lite runs {name} on the CPU, as it has no lowering for these arguments. Each "
+            f"xla_lite runs {name} {where}, as it has no lowering for these arguments. Each "
             "call cuts the program and copies its tensors. xl.register_lowering can supply one; "
             "XLA_LITE_FALLBACK=allow silences this.",
             UserWarning,
@@ -41,24 +61,25 @@ def _admit(name: str) -> None:
         )
 
 
-class _HostCopies:
-    """CPU twins of device tensors, with the same strides and the same aliasing."""
+class _Copies:
+    """Twins of our tensors on one of PyTorch's devices, with the same strides and aliasing."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._storages: dict[int, torch.Tensor] = {}
         self._bases: dict[int, torch.Tensor] = {}
 
-    def to_host(self, value: Any) -> Any:
+    def twin_of(self, value: Any) -> Any:
         if isinstance(value, torch.device) and value.type == DEVICE:
-            return torch.device("cpu")
+            return self._device
         if not on_device(value):
             return value
         if value.numel() == 0:
-            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="cpu")
+            return value.new_empty_strided(value.shape, value.stride(), device=self._device)
         identity = storage_identity(value)
         if identity not in self._storages:
             whole = torch.empty(0, dtype=torch.uint8, device=DEVICE).set_(value.untyped_storage())
-            self._storages[identity] = storage = whole.cpu()
+            self._storages[identity] = storage = whole.to(self._device)
             self._bases[storage_identity(storage)] = value
         return transfers.view_like(self._storages[identity], value.storage_offset(), value)
 
@@ -83,18 +104,34 @@ def _write_back(target: torch.Tensor, written: torch.Tensor) -> None:
     target[distinct].copy_(written[distinct])
 
 
-def run_on_cpu(op: OpOverload, arguments: dict[str, Any]) -> Any:
-    _admit(op.name())
-    schema, copies = schema_of(op), _HostCopies()
+def _call(
+    op: OpOverload, arguments: dict[str, Any], devices: list[torch.device]
+) -> tuple[_Copies, dict[str, Any], Any]:
+    """The copies, the arguments that the kernel got, and its results."""
+    seed = generators.seed_from(arguments["generator"]) if "generator" in arguments else None
+    while True:
+        device, *devices = devices
+        copies = _Copies(device)
+        given = {name: map_leaves(copies.twin_of, value) for name, value in arguments.items()}
+        if seed is not None:
+            given["generator"] = torch.Generator(device).manual_seed(seed)
+        try:
+            with nullcontext() if device == _CPU else real_cuda():
+                return copies, given, call_by_schema(op, op, given)
+        except RuntimeError as error:
+            if not devices or isinstance(error, torch.OutOfMemoryError):
+                raise
+
+
+def run(op: OpOverload, arguments: dict[str, Any]) -> Any:
+    schema, devices = schema_of(op), _devices_for(op.name())
+    _admit(op.name(), devices[0])
     with timed("fallback"), observed("fallback", op.name()):
-        on_host = {name: map_leaves(copies.to_host, value) for name, value in arguments.items()}
-        if "generator" in arguments:
-            on_host["generator"] = generators.cpu_twin(arguments["generator"])
-        results = call_by_schema(op, op, on_host)
+        copies, given, results = _call(op, arguments, devices)
 
         originals = {}
         for name in (a.name for a in schema.arguments if is_written(a) or a.name in _UNDECLARED):
-            for target, written in zip(leaves(arguments[name]), leaves(on_host[name]), strict=True):
+            for target, written in zip(leaves(arguments[name]), leaves(given[name]), strict=True):
                 originals[id(written)] = target
                 if on_device(target):
                     _write_back(target, written)

@@ -12,8 +12,8 @@ def default() -> torch.Generator:
     return generator
 
 
-def cpu_twin(generator: torch.Generator | None) -> torch.Generator:
-    """A CPU generator seeded by one draw of a device's, for a random op that falls back."""
+def seed_from(generator: torch.Generator | None) -> int:
+    """One draw of a device's generator, for a random op that falls back."""
     generator = generator or default()
     if generator.device.type != "xla_lite":
         raise RuntimeError(
@@ -21,5 +21,4 @@ def cpu_twin(generator: torch.Generator | None) -> torch.Generator:
         )
     position = generator.initial_seed(), generator.get_offset()
     generator.set_offset(position[1] + 1)
-    seed = int.from_bytes(hashlib.sha256(repr(position).encode()).digest()[:7])
-    return torch.Generator().manual_seed(seed)
+    return int.from_bytes(hashlib.sha256(repr(position).encode()).digest()[:7])

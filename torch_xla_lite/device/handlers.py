@@ -1,4 +1,4 @@
-"""The procedures that the planner can send any op to, besides the CPU fallback."""
+"""The procedures that the planner can send any op to, besides the fallback."""
 
 import functools
 import warnings

@@ -42,7 +42,7 @@ def _memory(reset_peak: bool, trim: bool) -> list[int]:
 
 
 def _define_callbacks() -> None:
-    planner = Planner(Handlers(fallback.run_on_cpu, handlers.move_to_device, handlers.variant_of))
+    planner = Planner(Handlers(fallback.run, handlers.move_to_device, handlers.variant_of))
 
     def started(function: Any) -> Any:
         def call(*args: Any) -> Any:

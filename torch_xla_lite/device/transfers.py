@@ -110,6 +110,6 @@ def _download_storage(tensor: torch.Tensor, only_to_read: bool = False) -> tuple
 
 def view_like(storage: torch.Tensor, offset: int, tensor: torch.Tensor) -> torch.Tensor:
     """The view of these bytes that `tensor` is of its own."""
-    view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    view = torch.empty(0, dtype=tensor.dtype, device=storage.device)
     view.set_(storage.untyped_storage(), offset, tensor.shape, tensor.stride())
     return with_flags(view, tensor.is_conj(), tensor.is_neg())

@@ -29,7 +29,7 @@ class Resolution:
 
 
 def resolve(call: OpCall, results: Any = ...) -> Resolution | None:
-    """None means the CPU fallback. Raises what the CPU would raise for the call, unless its
+    """None means the fallback. Raises what the CPU would raise for the call, unless its
     `results` are known."""
     if Unseen.OPAQUE in call.leaves():
         return None

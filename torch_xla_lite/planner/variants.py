@@ -79,7 +79,7 @@ def _fill_in_order(op: OpOverload, arguments: dict[str, Any]) -> Any:
 
 
 def plan(call: OpCall, variant: Variant) -> Record | Resize | Handler | None:
-    """None means the CPU fallback."""
+    """None means the fallback."""
     expanded = any(tensor.layout.is_expanded for tensor in call.written)
     if expanded and not tables.facts(variant.functional).writes_expanded:
         inference.check(call)  # Most kernels refuse this. What the rest do, only they can tell.

@@ -108,7 +108,7 @@ def run(
         if not recording:
             totals.fallbacks[op.name()] += 1
             if "generator" in given:
-                given["generator"] = generators.cpu_twin(None)
+                given["generator"] = torch.Generator().manual_seed(generators.seed_from(None))
         returned = call_by_schema(op, op, given)
         returned = returned if len(schema.returns) > 1 else [returned][: len(schema.returns)]
         own = [x for x, kind in zip(returned, schema.returns, strict=True) if not kind.alias_info]

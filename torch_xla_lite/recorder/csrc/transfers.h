@@ -60,8 +60,14 @@ inline bool is_new(const at::Tensor& tensor) {
   return place.covers_cell() && !has_value(state.tape, *place.cell) && !flags_of(*place.tensor);
 }
 
+// Whether a copy between our tensor and this other one need not pass through the host.
+inline bool shares_the_gpu(const at::Tensor& ours, const at::Tensor& other) {
+  return first_tier.is_on && !capturing() && other.is_cuda() && other.device() == hardware && other.dtype() == ours.dtype() &&
+         c10::impl::VirtualGuardImpl(hardware.type()).getStream(hardware).id() == 0;
+}
+
 // Gives a new tensor its value without recording, so any thread may do so at any time.
-inline void upload(const at::Tensor& target, const at::Tensor& host) {
+inline void upload(const at::Tensor& target, const at::Tensor& given) {
   constexpr size_t kStagedBytes = 1 << 20;
   if (!state.started) ask_python("start");
   const Place place = place_of(target);
@@ -72,8 +78,8 @@ inline void upload(const at::Tensor& target, const at::Tensor& host) {
   };
   const bool is_shadowed = can_be_shadowed(layout.dtype, target.nbytes());
   // A copy from memory of our own need not wait for the GPU, and the CPU converts the dtype.
-  const bool is_staged = is_shadowed || (hardware.is_cuda() && (target.nbytes() <= kStagedBytes || host.dtype() != target.dtype()));
-  const at::Tensor source = is_staged ? copy_on(c10::kCPU, host) : host;
+  const bool is_staged = is_shadowed || (given.is_cpu() && hardware.is_cuda() && (target.nbytes() <= kStagedBytes || given.dtype() != target.dtype()));
+  const at::Tensor source = is_staged ? copy_on(c10::kCPU, given) : given;
   if (!first_tier.is_on) {
     Stack stack{target, source, false};
     call_python(python_op("transfer"), &stack);
@@ -87,7 +93,7 @@ inline void upload(const at::Tensor& target, const at::Tensor& host) {
     place.cell->held = is_raw ? nullptr : std::make_shared<Layout>(layout);
     place.cell->value = std::move(value);
     if (state.xla_ran_last && !is_raw) give_to_xla(*place.cell->value, place.cell->held);  // A guess may need it.
-    ++first_tier.totals[Total::kUploads], first_tier.totals[Total::kUploadedBytes] += target.nbytes();
+    if (given.is_cpu()) ++first_tier.totals[Total::kUploads], first_tier.totals[Total::kUploadedBytes] += target.nbytes();
   }
   if (is_shadowed) place.cell->shadow = source.storage();
   // Too large for a shadow, as a graph's edges are. Their bounds spare a step the wait for its checks.
@@ -99,7 +105,7 @@ inline void upload(const at::Tensor& target, const at::Tensor& host) {
 
 // Calls `use` with the tensor in PyTorch's own memory. False if Python has to ask XLA for it.
 template <class Use>
-bool read_without_xla(const at::Tensor& tensor, Use use) {
+bool read_without_xla(const at::Tensor& tensor, Use use, bool is_for_host = true) {
   if (capturing() || tensor.numel() == 0) return false;
   check_dtype(tensor.scalar_type());
   const Place place = place_of(tensor);
@@ -113,12 +119,21 @@ bool read_without_xla(const at::Tensor& tensor, Use use) {
     const Stopwatch stopwatch(seconds);
     use(make_tensor(is_known ? cell.shadow : cell.value->memory, Layout::with_flags_of(*place.tensor), place.offset));
   }
-  if (is_known) return true;
+  if (is_known || !is_for_host) return true;
   if (hardware.is_cuda()) seconds_of_latest_kernels() += seconds;
   if (first_tier.reports_reads) ask_python("observe_read", {seconds});
   std::lock_guard guard(state.lock);
   ++first_tier.totals[Total::kDownloads], first_tier.totals[Total::kDownloadedBytes] += tensor.nbytes();
   return true;
+}
+
+// Brings a tensor's value to PyTorch's memory, if it can be there.
+inline void borrow(const at::Tensor& tensor) {
+  const Place place = place_of(tensor);
+  if (!place.cell || place.cell->shadow) return;
+  if (is_pending(state.tape, *place.cell)) cut(CutReason::kHostRead);
+  if (place.cell->value) take_from_xla({{place.cell->value, place.cell->held}});
+  raise_due_errors();
 }
 
 inline void item(const c10::OperatorHandle& op, Stack* stack) {
@@ -140,19 +155,21 @@ inline void copy_(const c10::OperatorHandle& op, Stack* stack) {
   static const auto transfer = python_op("transfer");
   if (source.device().type() == kDeviceType) {
     const Turn turn;
+    const bool stays = shares_the_gpu(source, target);
+    if (stays) borrow(source), kernels_in_flight = true;
     const auto download = [&](const at::Tensor& x) { target.copy_(x.dtype() == target.dtype() ? x : x.cpu()); };
-    return !target.is_meta() && read_without_xla(source, download) ? done() : call_python(transfer, stack);
+    return !target.is_meta() && read_without_xla(source, download, !stays) ? done() : call_python(transfer, stack);
   }
-  const at::Tensor host = [&] {
+  const at::Tensor given = [&] {
     const PlainKernels plain(c10::kCPU);
-    return source.cpu().expand(target.sizes());
+    return (shares_the_gpu(target, source) ? source : source.cpu()).expand(target.sizes());
   }();
   if (target.numel() == 0) return done();
   if (capturing()) return call_python(transfer, stack);
   // The order of a write among the recorded ops matters, so it is recorded too.
   const bool is_direct = is_new(target);
   const at::Tensor fresh = is_direct ? target : at::Tensor(at::detail::empty_generic(target.sizes(), c10::GetAllocator(kDeviceType), kKeys, target.scalar_type(), {}));
-  upload(fresh, host);
+  upload(fresh, given);
   if (is_direct) return done();
   arguments[1] = fresh;
   record(op, stack);

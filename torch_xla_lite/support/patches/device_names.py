@@ -11,6 +11,8 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -37,6 +39,18 @@ _RUNTIME = tuple(
 _FUNCTIONS = ("tensor", "as_tensor", "asarray", "from_dlpack", "sparse_coo_tensor")
 _METHODS = ("new", "new_tensor")
 
+_in_cuda_kernel = ContextVar("in_cuda_kernel", default=False)
+
+
+@contextmanager
+def real_cuda() -> Iterator[None]:
+    """For a library's CUDA kernel, which may be Python code, while it runs on CUDA's tensors."""
+    token = _in_cuda_kernel.set(True)
+    try:
+        yield
+    finally:
+        _in_cuda_kernel.reset(token)
+
 
 def _is_ours(frame: FrameType | None) -> bool:
     """Whether the runtime made this call, be it through PyTorch."""
@@ -49,7 +63,7 @@ def _knows_better(frame: FrameType) -> bool:
     """PyTorch and this package would go on to CUDA's own kernels, so they are told the truth."""
     if frame.f_code.co_filename == "<string>" and frame.f_back:  # Dynamo's guards use `eval`.
         frame = frame.f_back
-    return frame.f_code.co_filename.startswith((_PYTORCH, _PACKAGE))
+    return frame.f_code.co_filename.startswith((_PYTORCH, _PACKAGE)) or _in_cuda_kernel.get()
 
 
 def translated(device: Any) -> Any:
@@ -60,7 +74,7 @@ def translated(device: Any) -> Any:
         str(device)
     ):
         return device
-    if str(device).startswith("cuda") and _is_ours(sys._getframe()):
+    if str(device).startswith("cuda") and (_in_cuda_kernel.get() or _is_ours(sys._getframe())):
         return device
     return _DEVICE if isinstance(device, str) else torch.device(_DEVICE, 0)
 

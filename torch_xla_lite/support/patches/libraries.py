@@ -35,8 +35,8 @@ def _name_triton_kernels(module: Any) -> None:
         if any(x.device.type == _DEVICE for x in tensors):
             raise NotImplementedError(
                 f"The Triton kernel {self.fn.__module__}.{self.fn.__name__} cannot run on xla_lite "
-                "tensors. Write it with PyTorch's ops, which XLA fuses, or as a Pallas kernel for "
-                "xl.jax_op."
+                "tensors. Register it as a CUDA op with torch.library.custom_op, write it with "
+                "PyTorch's ops, which XLA fuses, or write it as a Pallas kernel for xl.jax_op."
             )
         return original(self, *args, **kwargs)
 
