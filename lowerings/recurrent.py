@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .context import current
 from .matmul import product
 from .promotion import cast, opmath, widen
 from .registry import lowering
@@ -18,16 +19,19 @@ State = tuple[Array, ...]
 # Takes the input's and the hidden state's share of the gates, and the old state.
 Cell = Callable[[Array, Array, State], State]
 
+_STEPS_A_ROUND = 8
+
 
 def _lstm(from_input: Array, from_hidden: Array, state: State) -> State:
-    write, keep, candidate, show = jnp.split(from_input + from_hidden, 4, axis=-1)
-    cell = lax.logistic(keep) * state[1] + lax.logistic(write) * jnp.tanh(candidate)
-    return lax.logistic(show) * jnp.tanh(cell), cell
+    # Taken gate by gate, the sigmoids would join a kernel that a CPU does not vectorize.
+    write, keep, _, show = jnp.split(lax.logistic(gates := from_input + from_hidden), 4, axis=-1)
+    cell = keep * state[1] + write * jnp.tanh(jnp.split(gates, 4, axis=-1)[2])
+    return show * jnp.tanh(cell), cell
 
 
 def _gru(from_input: Array, from_hidden: Array, state: State) -> State:
     x, h = jnp.split(from_input, 3, axis=-1), jnp.split(from_hidden, 3, axis=-1)
-    reset, keep = lax.logistic(x[0] + h[0]), lax.logistic(x[1] + h[1])
+    reset, keep, _ = jnp.split(lax.logistic(from_input + from_hidden), 3, axis=-1)
     candidate = jnp.tanh(x[2] + reset * h[2])
     return (candidate + keep * (state[0] - candidate),)
 
@@ -44,6 +48,12 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     """`F.linear` in the weight's dtype, with a wide result."""
     y = widen(product(cast(x, weight.dtype), weight.T, weight.dtype))
     return y if bias is None else y + cast(bias, y.dtype)
+
+
+def _scan(step: Callable[[Any, Any], Any], first: Any, inputs: Any, reverse: bool) -> Any:
+    """On a GPU the host launches each round of a loop, which takes longer than one step runs."""
+    unroll = _STEPS_A_ROUND if current().platform == "cuda" else 1
+    return lax.scan(step, first, inputs, reverse=reverse, unroll=unroll)
 
 
 def _advance(
@@ -70,6 +80,7 @@ def _sweep(
     """One direction of one layer.
 
     JAX's own gradient would add to that of the hidden weight at each step. This takes one product.
+    It needs nothing of the forward loop but its outputs, so XLA runs that once for both passes.
     """
     input_weight, hidden_weight, *rest = params
     input_bias, hidden_bias, *projection = rest if has_biases else (None, None, *rest)
@@ -77,14 +88,22 @@ def _sweep(
     def forward(state: State, from_inputs: Array, hidden: Any, projection: Any) -> Any:
         def step(old: State, inputs: Any) -> tuple[State, Any]:
             new = _advance(cell, old, (inputs[0], linear(old[0], *hidden)), projection, inputs[1])
-            return new, (new[0], old)
+            return new, new[0]
 
-        final, (outputs, olds) = lax.scan(step, state, (from_inputs, running), reverse=reverse)
-        return (final, outputs), (olds, from_inputs, hidden, projection)
+        final, outputs = _scan(step, state, (from_inputs, running), reverse)
+        return (final, outputs), (state, outputs, from_inputs, hidden, projection)
 
     def backward(saved: Any, grads: tuple[State, Array]) -> Any:
-        olds, from_inputs, hidden, projection = saved
-        from_hiddens, to_hidden = jax.vjp(lambda x: linear(olds[0], *x), hidden)
+        first, outputs, from_inputs, hidden, projection = saved
+        parts = (outputs[1:], first[0][None]) if reverse else (first[0][None], outputs[:-1])
+        earlier = jnp.concatenate(parts)
+        from_hiddens, to_hidden = jax.vjp(lambda x: linear(earlier, *x), hidden)
+        gates = from_inputs, from_hiddens
+
+        def replay(rest: State, inputs: Any) -> tuple[State, State]:
+            return _advance(cell, (inputs[0], *rest), inputs[1], projection, inputs[2])[1:], rest
+
+        olds = earlier, *_scan(replay, first[1:], (earlier, gates, running), reverse)[1]
 
         def step(later: Any, inputs: Any) -> Any:
             (grad, total), (old, gates, is_running, grad_output) = later, inputs
@@ -95,8 +114,7 @@ def _sweep(
             return (grad, list(map(jnp.add, total, grad_projection))), grad_gates
 
         last = grads[0], [jnp.zeros_like(widen(x)) for x in projection]
-        steps = olds, (from_inputs, from_hiddens), running, grads[1]
-        (grad, total), grad_gates = lax.scan(step, last, steps, reverse=not reverse)
+        (grad, total), grad_gates = _scan(step, last, (olds, gates, running, grads[1]), not reverse)
         narrowed = [cast(x, hidden[0].dtype) for x in total]
         return grad, grad_gates[0], *to_hidden(grad_gates[1]), narrowed
 

@@ -88,8 +88,17 @@ def test_second_and_forward_derivatives(compile_after):
 
 def test_the_program_does_not_grow_with_the_sequence():
     gru = nn.GRU(3, 4).to("xla_lite")
-    programs = [xl.debug.hlo(gru(randn(steps, 2, 3).to("xla_lite"))[0]) for steps in (4, 400)]
+    programs = [xl.debug.hlo(gru(randn(steps, 2, 3).to("xla_lite"))[0]) for steps in (32, 400)]
     assert programs[0].count("\n") == programs[1].count("\n")
+
+
+@pytest.mark.parametrize(("kind", "loops"), [(nn.GRU, 2), (nn.LSTM, 3)])
+def test_both_passes_share_the_forward_loop(kind, loops):
+    """An LSTM's third loop finds its cell states again, with no matmul."""
+    layer = kind(3, 4).to("xla_lite")
+    loss = layer(randn(32, 2, 3).to("xla_lite"))[0].square().sum()
+    loss.backward()
+    assert xl.debug.hlo(loss, layer.weight_hh_l0.grad, optimized=True).count(" while(") == loops
 
 
 def test_backward_sees_the_same_dropout_between_layers():

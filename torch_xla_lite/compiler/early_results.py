@@ -17,7 +17,8 @@ from ..lowerings.context import PASSED
 from ..support.protocol import Limit
 from . import backend, ffi
 
-_LEAST_NODES = 256  # Behind the seed. Fewer end about as soon as a post would arrive.
+# Behind the seed, in small nodes. Less ends about as soon as a post would arrive.
+_LEAST_WORK, _BYTES_OF_A_NODE = 256, 4 << 20
 _MOST_CANDIDATES = 8
 
 
@@ -36,11 +37,17 @@ def find(graph: Graph) -> EarlyResults | None:
     }
     later = range(min(scalars, default=len(graph.nodes)) + 1, len(graph.nodes))
     candidates = islice((x for x in later if _may_be_a_seed(graph, x)), _MOST_CANDIDATES)
-    reach, seed = max(((len(graph.dependents([x])), x) for x in candidates), default=(0, 0))
-    if reach < _LEAST_NODES:
+    work, seed = max(((_work_behind(graph, x), x) for x in candidates), default=(0, 0))
+    if work < _LEAST_WORK:
         return None
     earlier = [scalars[node] for node in sorted(scalars) if node < seed]
     return EarlyResults(seed, earlier[-Limit.EARLY_RESULTS :])
+
+
+def _work_behind(graph: Graph, index: int) -> int:
+    nodes = [graph.nodes[x] for x in graph.dependents([index])]
+    nbytes = sum(x.layout.nbytes for x in nodes if isinstance(x, Result) and x.layout)
+    return len(nodes) + nbytes // _BYTES_OF_A_NODE
 
 
 def _is_a_number(graph: Graph, index: int) -> bool:
