@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,7 +17,6 @@ from .promotion import (
     is_complex,
     is_exact,
     operands,
-    opmath,
     rounded,
     widen,
     widest_float,
@@ -125,7 +123,7 @@ def normal_with_tensor_std(mean: Operand, std: Array) -> Array:
     return normal(mean, std)
 
 
-@lowering("log_normal", dynamic=("mean", "std"), **_FILLS)
+@lowering("log_normal", dynamic=("mean", "std"), **_FILLS, stand_in="log_normal")
 def log_normal(self: Array, mean: Operand, std: Operand) -> Array:
     return jnp.exp(normal_like(self, mean, std))
 
@@ -139,14 +137,14 @@ def exponential(self: Array, rate: Operand) -> Array:
     return value
 
 
-@lowering("geometric", dynamic=("p",), **_FILLS)
+@lowering("geometric", dynamic=("p",), **_FILLS, stand_in="geometric")
 def geometric(self: Array, p: Operand) -> Array:
     dtype = widest_float()
     wait = random_bits.standard_exponential(self.shape, dtype)
     return jnp.ceil(wait / -jnp.log1p(-cast(p, dtype)))
 
 
-@lowering("cauchy", dynamic=("median", "sigma"), **_FILLS)
+@lowering("cauchy", dynamic=("median", "sigma"), **_FILLS, stand_in="cauchy")
 def cauchy(self: Array, median: Operand, sigma: Operand) -> Array:
     median, sigma = operands(median, sigma)
     slope = jnp.tan(math.pi * (random_bits.open_unit(self.shape, sigma.dtype) - 0.5))
@@ -217,58 +215,12 @@ def multinomial(self: Array, num_samples: int, replacement: bool) -> Array:
     return lax.top_k(speed, num_samples)[1]
 
 
-@lowering("rrelu_with_noise_functional", dynamic=("lower", "upper"))
+@lowering(
+    "rrelu_with_noise_functional", dynamic=("lower", "upper"), inference="rrelu", stand_in="rrelu"
+)
 def rrelu(self: Array, noise: Array, lower: Any, upper: Any, training: bool) -> tuple[Array, Array]:
     x = widen(self)
     if not training:
         return jnp.where(x > 0, x, x * cast((lower + upper) / 2, x.dtype)), noise
     slope = jnp.where(x <= 0, _between(lower, upper, x.shape, x.dtype), 1)
     return x * slope, slope.reshape(noise.shape)
-
-
-# JAX's Poisson sampler works in float32, which distorts it at larger rates.
-_LARGE_RATE = 1e4
-
-
-@lowering("poisson")
-def poisson(self: Array) -> Array:
-    rate = cast(self, widest_float())
-    check(rate >= 0, RuntimeError, "invalid Poisson rate, expected rate to be non-negative")
-    small = rate < _LARGE_RATE
-    counts_key, normal_key = jax.random.split(random_bits.jax_key())
-    counts = jax.random.poisson(counts_key, jnp.where(small & (rate > 0), rate, 0), dtype=jnp.int32)
-    # The quantile's expansion about the normal; what is left out shrinks as 1 / rate.
-    z = jax.random.normal(normal_key, rate.shape, rate.dtype)
-    root = jnp.sqrt(rate)
-    large = rate + root * z + (z * z - 1) / 6 - (z**3 + 2 * z) / (72 * root)
-    return jnp.where(small, counts, jnp.round(large))
-
-
-@lowering("binomial")
-def binomial(count: Array, prob: Array) -> Array:
-    dtype = widest_float()
-    count, prob = cast(count, dtype), cast(prob, dtype)
-    drawn = jax.random.binomial(random_bits.jax_key(), count, prob, dtype=dtype)
-    return jnp.where((count <= 0) | (prob <= 0), 0, jnp.where(prob >= 1, count, drawn))
-
-
-def _log_gamma_samples(concentration: Array) -> Array:
-    dtype = opmath(concentration.dtype)
-    return jax.random.loggamma(random_bits.jax_key(), cast(concentration, dtype), dtype=dtype)
-
-
-@lowering("_standard_gamma")
-def standard_gamma(self: Array) -> Array:
-    return jnp.maximum(jnp.exp(_log_gamma_samples(self)), float(jnp.finfo(self.dtype).tiny))
-
-
-@lowering("_standard_gamma_grad")
-def standard_gamma_grad(self: Array, output: Array) -> Array:
-    return lax.random_gamma_grad(widen(self), widen(output))
-
-
-@lowering("_sample_dirichlet")
-def dirichlet(self: Array) -> Array:
-    limits = jnp.finfo(self.dtype)
-    shares = jax.nn.softmax(jnp.atleast_1d(_log_gamma_samples(self))).reshape(self.shape)
-    return jnp.clip(shares, float(limits.tiny), 1 - float(limits.epsneg))

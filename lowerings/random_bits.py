@@ -120,10 +120,10 @@ def unit(shape: Shape, dtype: np.dtype, part: Part | None = None) -> Array:
     return _top_bits(shape, digits, dtype, part) * 2.0**-digits
 
 
-def open_unit(shape: Shape, dtype: np.dtype) -> Array:
+def open_unit(shape: Shape, dtype: np.dtype, part: Part | None = None) -> Array:
     """Uniform on (0, 1), and symmetric about a half."""
     digits = jnp.finfo(dtype).nmant
-    return (_top_bits(shape, digits, dtype) + 0.5) * 2.0**-digits
+    return (_top_bits(shape, digits, dtype, part) + 0.5) * 2.0**-digits
 
 
 def standard_normal(shape: Shape, dtype: np.dtype) -> Array:
@@ -135,8 +135,3 @@ def standard_exponential(shape: Shape, dtype: np.dtype) -> Array:
     width = jnp.finfo(dtype).bits
     fine = (_top_bits(shape, width, dtype) + 0.5) * 2.0**-width
     return -jnp.log1p(-jnp.minimum(fine, 1 - float(jnp.finfo(dtype).epsneg)))
-
-
-def jax_key() -> Array:
-    """A key for the rejection samplers of `jax.random`."""
-    return jax.random.wrap_key_data(bits((2,)).astype(jnp.uint32), impl="threefry2x32")

@@ -1,7 +1,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import DEVICE, assert_close
+from oracle import DEVICE, assert_close, assert_same
+
+import torch_xla_lite as xl
 
 N = 40_000
 
@@ -32,7 +34,13 @@ SAMPLERS = {
     "with replacement": lambda d: weights(d).multinomial(N, replacement=True),
     "second without replacement": lambda d: weights(d).expand(N, -1).multinomial(3)[:, 1],
     "poisson": lambda d: torch.poisson(full(3.5, d)),
-    "large poisson": lambda d: torch.poisson(full(1e9, d, torch.float64)),
+    "rare poisson": lambda d: torch.poisson(full(0.05, d)),
+    "large poisson": lambda d: torch.poisson(full(1e8, d, torch.float64)),
+    "huge poisson": lambda d: torch.poisson(full(1e11, d, torch.float64)),
+    "one trial": lambda d: torch.binomial(full(1, d), full(0.8, d)),
+    "some trials": lambda d: torch.binomial(full(100, d), full(0.6, d)),
+    "many trials": lambda d: torch.binomial(full(1e12, d).double(), full(5e-11, d).double()),
+    "large gamma": lambda d: torch._standard_gamma(full(70, d)),
     "binomial": lambda d: torch.binomial(full(60, d), full(0.3, d)),
     "gamma": lambda d: torch._standard_gamma(full(0.4, d)),
     "dirichlet": lambda d: torch._sample_dirichlet((weights(d) + 0.5).expand(N, -1))[:, 2],
@@ -65,6 +73,24 @@ def test_permutations_are_uniform():
     assert all(60 < seen.count(order) < 140 for order in set(seen))
 
 
+@pytest.mark.parametrize("compile_after", [1, None])
+def test_rejection_ends_for_parameters_at_the_edge(compile_after):
+    xl.config.compile_after = compile_after
+
+    def program(device):
+        trials = torch.tensor([0, -1, 5, 5, 5, 5, 5]).float().to(device)
+        p = torch.tensor([0.5, 0.5, 0, -1, 1, 2, torch.nan]).to(device)
+        alpha = torch.tensor([0, torch.inf]).to(device)
+        empty = torch.poisson(p[:0]), torch._sample_dirichlet(p[:0].view(0, 3))
+        return torch.binomial(trials, p), torch.poisson(p[2]), torch._standard_gamma(alpha), empty
+
+    assert_same(program)
+
+
+def test_rrelu_is_contiguous():
+    assert_same(lambda device: F.rrelu(torch.randn(3, 4).to(device).t()), strides=True)
+
+
 @pytest.mark.parametrize("p", [0.0, 0.25, 1.0])
 def test_dropout_scales_what_it_keeps_and_its_gradient_agrees(p):
     x = full(1, DEVICE).requires_grad_()
@@ -85,6 +111,7 @@ def test_categories_of_weight_zero_are_never_drawn():
         (lambda x: (x - 2).multinomial(1), "element < 0"),
         (lambda x: (x * 0).multinomial(1), "sum of probabilities"),
         (lambda x: (x * 2).bernoulli(), "p_in <= 1"),
+        (lambda x: torch.poisson(-x), "rate to be non-negative"),
         (lambda x: torch.normal(x, -x), "std >= 0"),
         (lambda x: x.clone().uniform_(2, 3).uniform_(3, 2), "from.* > to"),
         (lambda x: x.clone().random_(2, 3).random_(3, 2), "less than 'to'"),

@@ -46,6 +46,7 @@ def test_random_numbers_are_those_of_the_exact_programs():
             x = torch.ones(2, 2, n, 4).to(DEVICE)
             attended = functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
             drawn = functional.dropout(x), torch.randn_like(x), torch.randint_like(x, 9), attended
+            drawn += torch.poisson(x.cumsum(2) * 9), torch._sample_dirichlet(x.mT)
             yield [x.cpu() for x in drawn]
 
     with counting() as added:

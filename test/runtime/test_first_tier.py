@@ -113,6 +113,26 @@ SAMPLERS = {
         x.bool().random_(),
         x.byte().random_(5),
     ),
+    "float integers": lambda x: (
+        x.clone().random_(),
+        x.half().random_(-7, 9),
+        x.bfloat16().random_(257, 263),
+        torch.randint_like(x.double(), 5),
+    ),
+    "complex": lambda x: (torch.randn_like(x.cfloat()), x.cdouble().uniform_(1, 3)),
+    "log normal": lambda x: (x.clone().log_normal_(0.3, 0.7), x.bfloat16().log_normal_()),
+    "geometric": lambda x: (x.clone().geometric_(0.2), x.byte().geometric_(0.01)),
+    "cauchy": lambda x: (x.double().cauchy_(1, 3), x.clone().cauchy_().atan()),
+    "rrelu": lambda x: (
+        functional.rrelu(x.cumsum(1).t() - 30, training=True),
+        functional.rrelu(-x.bfloat16(), 0.2, 0.3, training=True, inplace=True),
+        functional.rrelu(-x),
+        torch.ops.aten.rrelu_with_noise_functional(-x, x, training=True),
+    ),
+    "poisson": lambda x: (torch.poisson(x.cumsum(1).t() - 1), torch.poisson(x.double() * 1e12)),
+    "binomial": lambda x: torch.binomial(x.cumsum(0) * 20, (x[0].cumsum(0) - 2) / 45),
+    "gamma": lambda x: (torch._standard_gamma(x.cumsum(1) / 9), torch._standard_gamma(x * 1e-4)),
+    "dirichlet": lambda x: torch._sample_dirichlet(x.cumsum(1).t() / 9),
     "exponential": lambda x: (x.clone().exponential_(2), x.double().exponential_()),
     "multinomial": lambda x: (x.cumsum(1).multinomial(1), x.multinomial(4), x.multinomial(9, True)),
     "permutation": lambda x: torch.randperm(50, device=x.device),
@@ -121,19 +141,20 @@ SAMPLERS = {
 }
 
 
-@pytest.mark.parametrize("name", [*SAMPLERS, "poisson"])
+@pytest.mark.filterwarnings("ignore:.*is out of bounds")
+@pytest.mark.parametrize("name", SAMPLERS)
 def test_draws_the_same_random_numbers(name):
     def draws(compile_after):
         xl.config.compile_after = compile_after
         torch.manual_seed(3)
         with counting() as added:
-            results = SAMPLERS.get(name, torch.poisson)(torch.ones(3, 50).to(DEVICE))
+            results = SAMPLERS[name](torch.ones(3, 50).to(DEVICE))
             results = results, torch.rand(2, device=DEVICE)
             xl.sync()
-        assert added.executions == (compile_after == 1 or name not in SAMPLERS)
+        assert added.executions == (compile_after == 1)
         return results
 
-    assert_close(draws(NEVER), draws(1))
+    assert_close(draws(NEVER), draws(1), strides=True)
 
 
 @pytest.mark.parametrize("first", [1, NEVER], ids=["xla first", "xla last"])

@@ -236,6 +236,12 @@ def _randperm(call: OpCall, n: int, dtype: torch.dtype | None, **_: Any) -> Any:
     return real_results(call) if n > counts_to else _from_the_cpu(call)
 
 
+def _rrelu(call: OpCall, **_: Any) -> list[Layout]:
+    """The form that programs call gives a contiguous result, and the functional one does not."""
+    result, noise = _from_the_cpu(call)
+    return [Layout.contiguous(result.dtype, result.shape), noise]
+
+
 def _batch_norm(call: OpCall, running_mean: Any, **_: Any) -> Any:
     if running_mean is not None:
         return _from_the_cpu(call)
@@ -282,6 +288,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "histc": _histc,
     "randperm": _randperm,
     "repeat_interleave": _repeat_interleave,
+    "rrelu": _rrelu,
     "scaled_mm": _scaled_mm,
     "segment_reduce": _segment_reduce,
     "wider_product": _wider_product,

@@ -119,7 +119,7 @@ class AtenCall {
       return op_.handle.callBoxed(&arguments), arguments;
     }
     Stack results = run_stand_in(op_.stand_in, op_.handle, arguments, operands_.random);
-    if (!op_.mutates || op_.stand_in == StandIn::kBatchNorm) return results;
+    if (!op_.mutates || op_.stand_in == StandIn::kBatchNorm || op_.stand_in == StandIn::kRrelu) return results;
     const at::Tensor &target = tensors[targets[0]], &values = results[0].toTensor();
     if (op_.has_out && target.sizes() != values.sizes()) target.resize_(values.sizes());
     return {target.copy_(values)};

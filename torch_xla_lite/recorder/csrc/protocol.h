@@ -51,7 +51,7 @@ struct Origin { enum : int64_t { kTensor, kInteger, kFloat, kConstant }; };
 struct StandIn { enum : int64_t {
   kNone, kAttention, kAttentionBackward, kBatchNorm, kHistc, kCumprod, kDropout, kBernoulli, kBernoulliOf,
   kUniform, kNormal, kNormalOf, kExponential, kIntegers, kIntegersFrom, kIntegersTo,
-  kMultinomial, kRandperm
+  kMultinomial, kRandperm, kLogNormal, kGeometric, kCauchy, kRrelu, kBinomial, kPoisson, kGamma, kDirichlet
 }; };
 struct Precondition { enum : int64_t {
   kNone, kRows, kRowsOfGradient, kBags, kRowsOfBags, kGroups, kAlongDim, kAlongDimWrapping, kFlat, kAdvanced,

@@ -73,14 +73,20 @@ class RandomBits {
     return draw(like, sizes, at::kBool, std::ceil(p * 0x1p24f));
   }
 
-  // These three give float32 or float64.
+  double open_unit(uint64_t position) const { return ((mix(start_ + position * kGolden, key_) >> 12) + 0.5) * 0x1p-52; }
+
+  // These four give float32 or float64.
   at::Tensor unit(const at::Tensor& like, c10::IntArrayRef sizes, at::ScalarType dtype) const {
     return dtype == at::kFloat ? draw(like, sizes, dtype) : top(like, sizes, 53, dtype).mul_(0x1p-53);
   }
 
-  at::Tensor normal(const at::Tensor& like, c10::IntArrayRef sizes, at::ScalarType dtype) const {
+  at::Tensor open_unit(const at::Tensor& like, c10::IntArrayRef sizes, at::ScalarType dtype) const {
     const int digits = dtype == at::kFloat ? 23 : 52;
-    return top(like, sizes, digits, dtype).add_(0.5).mul_(std::ldexp(2, -digits)).sub_(1).erfinv_().mul_(M_SQRT2);
+    return top(like, sizes, digits, dtype).add_(0.5).mul_(std::ldexp(1, -digits));
+  }
+
+  at::Tensor normal(const at::Tensor& like, c10::IntArrayRef sizes, at::ScalarType dtype) const {
+    return open_unit(like, sizes, dtype).mul_(2).sub_(1).erfinv_().mul_(M_SQRT2);
   }
 
   at::Tensor exponential(const at::Tensor& like, c10::IntArrayRef sizes, at::ScalarType dtype) const {
@@ -90,11 +96,11 @@ class RandomBits {
     return whole.add_(0.5).mul_(-scale).clamp_min_(-largest).log1p_().neg_();
   }
 
+ private:
   at::Tensor top(const at::Tensor& like, c10::IntArrayRef sizes, int count, at::ScalarType dtype) const {
     return bits(like, sizes).bitwise_right_shift_(64 - count).bitwise_and_((int64_t(1) << count) - 1).to(dtype);
   }
 
- private:
   // Gives the 64 bits, a float32 from the top 24, or whether those are below the threshold.
   at::Tensor draw(const at::Tensor& like, c10::IntArrayRef sizes, at::ScalarType dtype, uint32_t threshold = 0) const {
     const at::Tensor result = like.new_empty(sizes, like.options().dtype(dtype));

@@ -6,6 +6,7 @@
 #include <ATen/ExpandUtils.h>
 
 #include "attention.h"
+#include "rejection.h"
 
 namespace xla_lite {
 
@@ -23,6 +24,35 @@ inline void check_parameters(const c10::OperatorHandle& op, Stack arguments) {
   op.callBoxed(&arguments);
 }
 
+struct FloatLimits {
+  int digits;
+  double tiny, largest;
+
+  template <class T>
+  static FloatLimits of() { return {std::numeric_limits<T>::digits, std::numeric_limits<T>::min(), std::numeric_limits<T>::max()}; }
+
+  static FloatLimits of(const at::Tensor& x) {
+    const at::ScalarType dtype = x.scalar_type();
+    return dtype == at::kHalf ? of<at::Half>() : dtype == at::kBFloat16 ? of<at::BFloat16>() : dtype == at::kFloat ? of<float>() : of<double>();
+  }
+};
+
+// The end of the run of integers that its dtype holds exactly.
+inline int64_t largest_integer(const at::Tensor& x) {
+  if (x.is_floating_point()) return int64_t(1) << FloatLimits::of(x).digits;
+  if (x.scalar_type() == at::kBool) return 1;
+  return std::min<uint64_t>(UINT64_MAX >> (64 - 8 * x.itemsize() + c10::isSignedType(x.scalar_type())), INT64_MAX);
+}
+
+// `sample` gives values like those of a real tensor. A complex one's parts are independent.
+inline at::Tensor by_parts(const at::Tensor& self, auto sample) {
+  if (!self.is_complex()) return sample(self);
+  c10::DimVector sizes{2};
+  sizes.append(self.sizes().begin(), self.sizes().end());
+  const at::Tensor parts = sample(self.new_empty(sizes, self.options().dtype(c10::toRealValueType(self.scalar_type()))));
+  return ATEN("complex", parts[0], parts[1])[0].toTensor();
+}
+
 inline at::Tensor uniform(const at::Tensor& self, double low, double high, const RandomBits& random) {
   const auto rounded = [&](double x) {
     return at::Tensor(at::detail::empty_cpu({}, drawn_as(self))).fill_(x).to(self.dtype()).item<double>();
@@ -33,10 +63,8 @@ inline at::Tensor uniform(const at::Tensor& self, double low, double high, const
   return value.masked_fill_(value.ge(high), low);
 }
 
-inline at::Tensor integers(const at::Tensor& self, int64_t low, const c10::IValue& high, const RandomBits& random) {
-  const int64_t largest = self.scalar_type() == at::kBool ? 1
-                          : std::min<uint64_t>(UINT64_MAX >> (64 - 8 * self.itemsize() + c10::isSignedType(self.scalar_type())), INT64_MAX);
-  const uint64_t span = uint64_t(high.isNone() ? largest : high.toInt() - 1) - low + 1;  // 0 stands for 2**64.
+inline at::Tensor integers_between(const at::Tensor& self, int64_t low, int64_t last, const RandomBits& random) {
+  const uint64_t span = uint64_t(last) - low + 1;  // 0 stands for 2**64.
   const at::Tensor bits = random.bits(self, self.sizes());
   if (span == 0 || span > uint64_t(1) << 61) {
     const at::Tensor host = bits.cpu();
@@ -47,6 +75,46 @@ inline at::Tensor integers(const at::Tensor& self, int64_t low, const c10::IValu
   // PyTorch has no unsigned remainder. A negative word is 2**64 too small.
   const int64_t wrapped = (UINT64_MAX % span + 1) % span;
   return bits.remainder(int64_t(span)).add_(bits.lt(0), wrapped).remainder_(int64_t(span)).add_(low);
+}
+
+inline at::Tensor integers(const at::Tensor& self, int64_t low, const c10::IValue& high, const RandomBits& random) {
+  const int64_t last = high.isNone() ? largest_integer(self) : high.toInt() - 1;
+  const at::Tensor values = integers_between(self, low, last, random);
+  if (!self.is_floating_point()) return values;
+  // A float that cannot hold the integer must not round out of the range.
+  const at::Tensor nearest = values.to(drawn_as(self)).to(self.dtype()), whole = nearest.to(at::kLong);
+  const at::Tensor inward = nearest.new_full(nearest.sizes(), INFINITY).masked_fill_(whole.gt(last), -INFINITY);
+  return nearest.where(whole.ge(low).logical_and_(whole.le(last)), nearest.nextafter(inward));
+}
+
+// It has a functional form, one that writes the noise, and two that write the result too.
+inline Stack rrelu(const c10::OperatorHandle& op, const Stack& arguments, const RandomBits& random) {
+  enum { kSelf, kNoise, kLower, kUpper, kTraining, kGenerator, kOut };
+  const at::Tensor &self = arguments[kSelf].toTensor(), x = widened(self);
+  const double lower = arguments[kLower].toScalar().toDouble(), upper = arguments[kUpper].toScalar().toDouble();
+  TORCH_CHECK_NOT_IMPLEMENTED(self.is_floating_point(), "rrelu is not implemented for ", self.scalar_type());
+  const bool is_functional = !op.schema().is_mutable(), trains = arguments[kTraining].toBool();
+  const at::Tensor noise = is_functional ? arguments[kNoise].toTensor().clone() : arguments[kNoise].toTensor();
+  TORCH_CHECK(noise.sizes() == self.sizes(), "noise tensor shape must match self tensor shape. Got self.shape = ", self.sizes(), " noise.shape = ", noise.sizes());
+  const at::Tensor slope = trains ? random.unit(x, x.sizes(), x.scalar_type()).mul_(upper - lower).add_(lower).where(x.le(0), 1) : at::Tensor();
+  const at::Tensor result = self.new_empty(x.sizes()).copy_(trains ? x.mul(slope) : x.where(x.gt(0), x.mul((lower + upper) / 2)));
+  if (trains) noise.copy_(slope);
+  if (is_functional) return {result, noise};
+  if (arguments.size() > kOut) return {arguments[kOut].toTensor().resize_(result.sizes()).copy_(result)};
+  return {op.schema().returns()[0].alias_info() ? self.copy_(result) : result};
+}
+
+inline at::Tensor by_rejection(int64_t which, const Stack& arguments, const RandomBits& random) {
+  const at::Tensor& self = arguments[0].toTensor();
+  const auto each = [&](const at::Tensor& other, auto sample) {
+    return sample_each(self.expand(at::infer_size_dimvector(self.sizes(), other.sizes())), other, random, sample);
+  };
+  using Sampler = const ElementSampler&;
+  if (which == StandIn::kBinomial) return each(arguments[1].toTensor(), [](Sampler x, double trials, double p) { return x.binomial(trials, p); });
+  if (which == StandIn::kPoisson) return each(self, [](Sampler x, double rate, double) { return x.poisson(rate); });
+  const at::Tensor logs = each(self, [](Sampler x, double alpha, double) { return x.log_gamma(alpha); });
+  const FloatLimits limits = FloatLimits::of(self);
+  return which == StandIn::kGamma ? logs.exp_().clamp_min_(limits.tiny) : logs.softmax(-1).clamp_(limits.tiny, 1 - std::ldexp(1, -limits.digits));
 }
 
 inline at::Tensor multinomial(const Stack& arguments, const RandomBits& random) {
@@ -67,7 +135,7 @@ inline at::Tensor multinomial(const Stack& arguments, const RandomBits& random) 
   const at::Tensor running = std::get<0>(weights.to(at::kDouble).cumsum(-1).masked_fill_(weights.le(0), 0).cummax(-1));
   c10::DimVector sizes(weights.sizes());
   sizes.back() = count;
-  const at::Tensor points = random.top(weights, sizes, 52, at::kDouble).add_(0.5).mul_(0x1p-52).mul_(running.narrow(-1, -1, 1));
+  const at::Tensor points = random.open_unit(weights, sizes, at::kDouble).mul_(running.narrow(-1, -1, 1));
   static const auto search = c10::Dispatcher::singleton().findSchemaOrThrow("aten::searchsorted", "Tensor");
   Stack stack{running, points, false, false, c10::IValue(), c10::IValue()};
   return search.callBoxed(&stack), stack[0].toTensor();
@@ -135,6 +203,7 @@ inline Stack run_stand_in(int64_t which, const c10::OperatorHandle& op, const St
     case StandIn::kAttentionBackward: return attention_backward(arguments);
     case StandIn::kBatchNorm: return batch_norm(op, arguments);
     case StandIn::kDropout: return dropout(arguments, random);
+    case StandIn::kRrelu: return rrelu(op, arguments, random);
     case StandIn::kNormalOf: return {normal_of(arguments[0], arguments[1], random)};
     case StandIn::kMultinomial: return {multinomial(arguments, random)};
     case StandIn::kRandperm: {  // By unsigned bits. The one tensor is `out`.
@@ -156,11 +225,24 @@ inline Stack run_stand_in(int64_t which, const c10::OperatorHandle& op, const St
     return {random.unit(self, self.sizes(), dtype).lt(p.to(self.device(), dtype).expand_as(self)).to(self.dtype())};
   }
   check_parameters(op, arguments);
+  if (which >= StandIn::kBinomial) return {by_rejection(which, arguments, random).to(self.options())};
+  const auto normal = [&](const at::Tensor& x) {
+    return random.normal(x, x.sizes(), drawn_as(x)).mul_(number(2) * (self.is_complex() ? M_SQRT1_2 : 1)).add_(number(1));
+  };
   const auto values = [&] {
     switch (which) {
       case StandIn::kBernoulli: return random.coins(self, self.sizes(), number(1));
-      case StandIn::kUniform: return uniform(self, number(1), number(2), random);
-      case StandIn::kNormal: return random.normal(self, self.sizes(), drawn_as(self)).mul_(number(2)).add_(number(1));
+      case StandIn::kUniform: return by_parts(self, [&](const at::Tensor& x) { return uniform(x, number(1), number(2), random); });
+      case StandIn::kNormal: return by_parts(self, normal);
+      case StandIn::kLogNormal: return normal(self).exp_();
+      case StandIn::kGeometric: {
+        const at::Tensor tries = random.exponential(self, self.sizes(), at::kDouble).div_(-std::log1p(-number(1))).ceil_();
+        return self.is_floating_point() ? tries : tries.to(at::kLong);
+      }
+      case StandIn::kCauchy: {
+        const at::Tensor slope = random.open_unit(self, self.sizes(), drawn_as(self)).sub_(0.5).mul_(M_PI).tan_();
+        return slope.mul_(number(2)).add_(number(1)).clamp_(-FloatLimits::of(self).largest, FloatLimits::of(self).largest);
+      }
       case StandIn::kExponential: {
         const at::Tensor wait = random.exponential(self, self.sizes(), drawn_as(self)).div_(number(1));
         return self.dtype() == at::kHalf ? wait.where(wait.le(0), wait.clamp_min(0x1p-24)) : wait;
@@ -175,9 +257,7 @@ inline Stack run_stand_in(int64_t which, const c10::OperatorHandle& op, const St
 
 // Whether it mirrors the lowering for a result of this dtype.
 inline bool stand_in_takes(int64_t which, at::ScalarType dtype) {
-  if (which == StandIn::kIntegers || which == StandIn::kIntegersFrom || which == StandIn::kIntegersTo || which == StandIn::kRandperm)
-    return c10::isIntegralType(dtype, /*includeBool=*/true) && (which != StandIn::kRandperm || dtype == at::kLong);
-  return (which != StandIn::kUniform && which != StandIn::kNormal && which != StandIn::kNormalOf) || !c10::isComplexType(dtype);
+  return which == StandIn::kRandperm ? dtype == at::kLong : which != StandIn::kNormalOf || !c10::isComplexType(dtype);
 }
 
 }  // namespace xla_lite
