@@ -205,8 +205,8 @@ def test_attention_with_padding_and_dropout_has_the_right_gradients(length):
 
 @pytest.mark.parametrize("runners", [(NEVER, NEVER), (1, 1), (NEVER, 1), (1, NEVER)])
 @pytest.mark.parametrize("kind", ["causal", "grouped", "masked", "learned", "deterministic"])
-def test_attention_with_dropout_is_the_cpus_for_the_weights_that_it_kept(kind, runners):
-    """Values from the identity show what was dropped."""
+def test_attention_at_a_round_length_is_the_cpus_for_the_weights_that_it_kept(kind, runners):
+    """An H100 gives these to cuDNN. Values from the identity show what was dropped."""
     heads, hidden = 1 if kind == "grouped" else 2, torch.finfo(torch.bfloat16).min
     query, slope, key, value = (
         torch.randn(2, 256, n, 128).bfloat16().transpose(1, 2) for n in (2, 2, heads, heads)

@@ -18,7 +18,7 @@ from ..compiler.padding.opaque import at_true_sizes
 from ..ir.layout import DTYPE_CODES, TORCH_DTYPES, Layout
 from ..ir.plan import ScalarOperand, TensorOperand
 from ..support import torch_internals
-from ..support.protocol import KeyField, Tag
+from ..support.protocol import KeyField, OffsetMark, Tag
 from . import tables
 from .call import OpCall
 
@@ -31,6 +31,9 @@ def emit(
     An op with dropout keeps its seed and offset for its gradient, as tensors of one integer.
     """
     ffi.register()
+    if random_state and call.settings.deterministic and backend.platform() == "cuda":
+        seed, offset = random_state
+        random_state = seed, host_integers.plus(offset, int(OffsetMark.DETERMINISTIC))
     tensors = [x for x, kind in zip(operands, call.operands, strict=True) if _is_tensor(kind)]
     positions = [i for i, layout in enumerate(results) if layout and not _is_seed(layout)]
     kernels_own = [x for x in results if x and not _is_seed(x)]

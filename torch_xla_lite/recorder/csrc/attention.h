@@ -31,6 +31,21 @@ inline at::Tensor unexpanded(at::Tensor x) {
 
 inline int64_t cuda_capability = 0;  // The major one.
 
+// cuDNN makes NaN of infinite and of nearly infinite scores. This mirrors `_with_moderate_bias`.
+struct ModerateBias {
+  at::Tensor query, bias, sees_no_key;
+
+  ModerateBias(const at::Tensor& given_query, const at::Tensor& given) : query(given_query) {
+    if (!given.defined()) return;
+    const bool is_half = given.dtype() == at::kHalf;
+    const at::Tensor distinct = unexpanded(given), top = distinct.amax(-1, true), distance = top.abs();
+    sees_no_key = top.isneginf();
+    bias = distinct.sub(top.masked_fill(distance.le(0x1p10), 0)).clamp_min_(is_half ? -0x1p15 : -0x1p40).masked_fill_(sees_no_key, 0);
+    bias = bias.expand({query.size(0), bias.size(1), query.size(2), given.size(3)}).contiguous();
+    if (!is_half) query = query.clone().masked_fill_(distance.ge(0x1p26), 0);
+  }
+};
+
 class Attention {
  public:
   // `tensors` starts with the query, the key, the value and the bias.
@@ -41,13 +56,20 @@ class Attention {
 
   // The output, and the log of the softmax's divisor.
   std::pair<at::Tensor, at::Tensor> forward(Generator::Position random) const {
-    const Kernel kernel = choose();
+    const Kernel kernel = choose(random);
     if (kernel == kMath) {
       const auto [weights, logsumexp] = softmax_of_scores();
       return {dropped(weights, random).matmul(widened(per_query_head(value_))).to(query_.dtype()), logsumexp};
     }
     const SeededCudaGenerator seeded(query_.device(), dropout_ > 0, RandomBits(random).seed());
     const auto [q, k, v] = operands(kernel);
+    if (kernel == kCudnn) {
+      const ModerateBias moderate(q, full_bias());
+      const Stack results = ATEN("_scaled_dot_product_cudnn_attention", moderate.query, k, v, or_none(moderate.bias), true,
+                                 dropout_, is_causal_, false, scale_);
+      const at::Tensor& out = results[0].toTensor();
+      return {bias_.defined() ? out.masked_fill_(moderate.sees_no_key, 0) : out, results[1].toTensor().flatten(2)};
+    }
     const Stack results =
         kernel == kCpu     ? ATEN("_scaled_dot_product_flash_attention_for_cpu", q, k, v, 0.0, is_causal_, or_none(bias_), scale_)
         : kernel == kFlash ? ATEN("_scaled_dot_product_flash_attention", q, k, v, dropout_, is_causal_, false, scale_)
@@ -57,8 +79,8 @@ class Attention {
 
   Stack backward(const at::Tensor& grad, bool wants_bias, const at::Tensor& out, const at::Tensor& logsumexp,
                  Generator::Position random) const {
-    const Kernel kernel = choose();
-    if (kernel == kMath || (kernel == kCpu && wants_bias)) return math_backward(grad, wants_bias, random);
+    const Kernel kernel = choose(random);
+    if (kernel == kMath || ((kernel == kCpu || kernel == kCudnn) && wants_bias)) return math_backward(grad, wants_bias, random);
     const auto [q, k, v] = operands(kernel);
     // The efficient kernel ignores the output's strides, and takes them to be those that it gives.
     const at::Tensor o = kernel == kEfficient ? aligned(out.transpose(1, 2).contiguous().transpose(1, 2)) : aligned(out);
@@ -70,6 +92,16 @@ class Attention {
     if (kernel == kCpu) {
       grads = ATEN("_scaled_dot_product_flash_attention_for_cpu_backward", g, q, k, v, o, logsumexp, 0.0,
                    is_causal_, or_none(bias_), scale_);
+    } else if (kernel == kCudnn) {
+      const ModerateBias moderate(q, full_bias());
+      const auto like_query = [&](const at::Tensor& x) {  // PyTorch finds its plan by the query's strides alone.
+        return x.strides() == moderate.query.strides() ? x : x.new_empty_strided(x.sizes(), moderate.query.strides()).copy_(x);
+      };
+      const at::Tensor state = philox.to(q.device(), at::kLong, /*non_blocking=*/true);
+      grads = ATEN("_scaled_dot_product_cudnn_attention_backward",
+                   like_query(bias_.defined() ? g.clone().masked_fill_(moderate.sees_no_key, 0) : g), moderate.query, k, v,
+                   like_query(o), logsumexp.contiguous().unsqueeze(-1), state[0], state[1].clone(), moderate.bias, none, none,
+                   queries, k.size(2), dropout_, is_causal_, scale_);
     } else if (kernel == kFlash) {
       const at::Tensor state = dropout_ > 0 ? philox.to(q.device(), at::kLong, /*non_blocking=*/true)
                                             : q.new_empty({2}, q.options().dtype(at::kLong));
@@ -95,7 +127,7 @@ class Attention {
   }
 
  private:
-  enum Kernel { kMath, kCpu, kFlash, kEfficient };
+  enum Kernel { kMath, kCpu, kFlash, kEfficient, kCudnn };
 
   // The fused kernels draw from CUDA's default generator, which the user must find as it was.
   struct SeededCudaGenerator {
@@ -119,7 +151,7 @@ class Attention {
   bool has_rows() const { return query_.stride(3) == 1 && key_.stride(3) == 1 && value_.stride(3) == 1; }
 
   // With dropout both passes must choose alike, so this looks at no strides on a GPU.
-  Kernel choose() const {
+  Kernel choose(Generator::Position random) const {
     const int64_t width = query_.size(3), value_width = value_.size(3);
     if (bias_.defined() && bias_.dtype() != query_.dtype()) return kMath;
     if (query_.is_cpu()) {
@@ -127,16 +159,33 @@ class Attention {
       return fits && dropout_ == 0 && scale_ > 0 ? kCpu : kMath;
     }
     constexpr int64_t kLargestGrid = 65535;
-    if ((xla_call.is_active ? xla_call.capability : cuda_capability) < 8 || query_.itemsize() > 4 || query_.itemsize() < 2 || scale_ <= 0 || dropout_ >= 1 ||
+    const int64_t capability = xla_call.is_active ? xla_call.capability : cuda_capability;
+    if (capability < 8 || query_.itemsize() > 4 || query_.itemsize() < 2 || scale_ <= 0 || dropout_ >= 1 ||
         query_.size(0) > kLargestGrid || query_.size(1) > kLargestGrid || width % 8 || value_width % 8)
       return kMath;
+    if (capability == 9 && suits_cudnn() && !(random.offset & OffsetMark::kDeterministic)) return kCudnn;
     // Flash attention aligns a causal mask with the last key, where PyTorch means the first.
     const bool flash = query_.itemsize() == 2 && !bias_.defined() && width == value_width && width <= 192 &&
                        (!is_causal_ || query_.size(2) == key_.size(2));
     return flash ? kFlash : kEfficient;
   }
 
+  // It takes long to plan each shape, so it gets the round ones that fixed loops have. Without dropout,
+  // XLA calls cuDNN by itself. A bias for each head is likely to want a gradient, which it cannot give.
+  bool suits_cudnn() const {
+    const auto is_round = [](int64_t length) { return length >= 256 && length % 128 == 0; };
+    return dropout_ > 0 && at::globalContext().hasCuDNN() && query_.itemsize() == 2 && is_round(query_.size(2)) &&
+           is_round(key_.size(2)) && query_.size(3) == value_.size(3) && query_.size(3) <= 128 &&
+           (!is_causal_ || (query_.size(2) == key_.size(2) && !bias_.defined())) &&
+           (!bias_.defined() || bias_.dim() < 3 || bias_.size(-3) == 1);
+  }
+
+  at::Tensor full_bias() const {
+    return bias_.defined() ? bias_.expand({query_.size(0), query_.size(1), query_.size(2), key_.size(2)}) : bias_;
+  }
+
   std::array<at::Tensor, 3> operands(Kernel kernel) const {
+    if (kernel == kCudnn) return {aligned(query_.is_non_overlapping_and_dense() ? query_ : query_.clone()), aligned(key_), aligned(value_)};
     if (kernel == kFlash) return {aligned(query_), aligned(key_), aligned(value_)};
     return {aligned(query_), aligned(per_query_head(key_)), aligned(per_query_head(value_))};
   }
@@ -155,13 +204,12 @@ class Attention {
   at::Tensor aligned_bias() const {
     if (!bias_.defined()) return bias_;
     const int64_t keys = key_.size(2);
-    const c10::DimVector full{query_.size(0), query_.size(1), query_.size(2), keys};
-    const at::Tensor distinct = unexpanded(bias_.expand(full));
+    const at::Tensor full = full_bias(), distinct = unexpanded(full);
     const at::Tensor rows =
         distinct.new_empty({distinct.size(0), distinct.size(1), distinct.size(2), (keys + 7) / 8 * 8}).narrow(3, 0, keys);
     // The kernel scales by log2(e), which would make the lowest float infinite.
     rows.copy_(distinct.dtype() == at::kHalf ? distinct : distinct.where(distinct.isneginf(), distinct.clamp_min(-0x1p100)));
-    return rows.expand(full);
+    return rows.expand(full.sizes());
   }
 
   at::Tensor per_query_head(const at::Tensor& x) const {
@@ -184,8 +232,22 @@ class Attention {
   }
 
   at::Tensor keep_factors(const at::Tensor& weights, Generator::Position random) const {
-    const at::Tensor units = RandomBits(random).unit(weights, weights.sizes(), weights.scalar_type());
-    return units.ge_(dropout_).mul_(dropout_ < 1 ? 1 / (1 - dropout_) : 0);
+    const at::Tensor kept = choose(random) == kCudnn ? kept_by_kernel(weights, random)
+                                                     : RandomBits(random).unit(weights, weights.sizes(), weights.scalar_type()).ge_(dropout_);
+    return kept.mul_(dropout_ < 1 ? 1 / (1 - dropout_) : 0);
+  }
+
+  // With a part of the identity for its values, a fused kernel gives the weights that it has kept.
+  at::Tensor kept_by_kernel(const at::Tensor& weights, Generator::Position random) const {
+    const at::Tensor kept = weights.new_empty(weights.sizes());
+    Attention probe = *this;
+    for (int64_t first = 0, keys = key_.size(2), width = value_.size(3); first < keys; first += width) {
+      const int64_t count = std::min(width, keys - first);
+      probe.value_ = value_.clone().zero_();
+      probe.value_.diagonal(-first, 2, 3).fill_(1);
+      kept.narrow(3, first, count).copy_(probe.forward(random).first.narrow(3, 0, count).ne(0));
+    }
+    return kept;
   }
 
   at::Tensor dropped(const at::Tensor& weights, Generator::Position random) const {
@@ -211,6 +273,8 @@ class Attention {
 inline Stack attention(const Stack& arguments, Generator::Position random) {
   enum { kQuery, kKey, kValue, kBias, kDropout, kIsCausal, kDebugMask, kScale };
   const Attention call(arguments, arguments[kDropout].toDouble(), arguments[kIsCausal].toBool(), arguments[kScale]);
+  if (arguments[kQuery].toTensor().is_cuda() && cuda_capability && !xla_call.is_active && at::globalContext().deterministicAlgorithms())
+    random.offset += OffsetMark::kDeterministic;
   const auto [out, logsumexp] = call.forward(random);
   const auto kept = [&](uint64_t word) {  // On the CPU, so that the backward pass need not wait for it.
     return arguments[kDropout].toDouble() > 0 ? at::Tensor(at::detail::empty_cpu({}, at::kLong)).fill_(int64_t(word)) : at::Tensor();

@@ -69,6 +69,9 @@ struct Total { enum : int64_t {
 // The bytes of results, below which activation checkpointing is not worth a launch, and how many
 // numbers the mailbox holds.
 struct Limit { enum : int64_t { kCheckpointBytes = 67108864, kEarlyResults = 15 }; };
+// Added to the offset of a GPU's attention in deterministic mode. Its gradient needs the same kernel,
+// even if the mode has changed by then.
+struct OffsetMark { enum : int64_t { kDeterministic = 4611686018427387904 }; };
 struct Ending { enum : int64_t { kEmpty, kOnKernels, kForXla }; };
 struct Autocast { enum : int64_t { kLowPrecision, kFloat32, kWidest }; };
 struct MemoryFigure { enum : int64_t { kAllocated, kPeak, kReserved, kLimit }; };
