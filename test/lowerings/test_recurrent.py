@@ -8,6 +8,9 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import torch_xla_lite as xl
 
+# Conformance's for float32. cuDNN's activations are too coarse for PyTorch's default.
+FIRST_TIER = {"rtol": 1e-5, "atol": 1e-5} if xl.platform() == "cuda" else {}
+
 LAYERS = {
     "lstm": lambda: nn.LSTM(3, 4, num_layers=2, bidirectional=True, batch_first=True),
     "projected_lstm": lambda: nn.LSTM(3, 4, proj_size=2, bias=False),
@@ -52,7 +55,7 @@ def test_new_lengths_wait_for_no_compile(name):
     with counting() as added:
         for n in (5, 6):
             inputs = {"packed": [randn(n, 3, 3), randn(2, 3, 4)], "cell": [randn(n, 3)]}
-            assert_same(with_gradients(module, *inputs.get(name, [randn(n, 2, 3)])))
+            assert_same(with_gradients(module, *inputs.get(name, [randn(n, 2, 3)])), **FIRST_TIER)
     assert (added.compiles, added.executions) == (0, 0)
 
 
@@ -65,7 +68,7 @@ def test_both_runners_drop_the_same_units():
         torch.manual_seed(0)
         return program("xla_lite")
 
-    assert_close(run(1), run(1000))
+    assert_close(run(1), run(1000), **FIRST_TIER)
     lstm.dropout = 1e-12
     assert_same(program)
 

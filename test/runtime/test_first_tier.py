@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import pytest
@@ -12,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import torch_xla_lite as xl
-from torch_xla_lite.runtime import policy
+from torch_xla_lite.runtime import policy, prices
 from torch_xla_lite.runtime.runners import pytorch
 from torch_xla_lite.runtime.runners.xla import XlaRunner
 from torch_xla_lite.runtime.state import runtime
@@ -326,6 +327,22 @@ def test_what_repeats_moves_to_xla_and_the_runners_share_the_weights(eager_to_co
         assert_same(lambda device: train(device, 3, lengths, runtime.background.wait))
     assert (added.compiles, added.executions) == (1, 5)
     assert added.ops["xla"] and added.ops["pytorch"] and added.uploads == 10 + 7
+
+
+@pytest.mark.parametrize(("length", "compiles"), [(23, 0), (1 << 20, 1)])
+def test_a_gpu_leaves_a_few_tiny_ops_and_their_read_on_the_first_tier(
+    length, compiles, monkeypatch
+):
+    monkeypatch.setattr(prices, "backend", SimpleNamespace(platform=lambda: "cuda"))
+    monkeypatch.setattr(prices, "_LOWERING", (0, 0))
+    monkeypatch.setattr(prices, "_COMPILING", (0, 0))
+    xl.config.compile_after = None
+    x = torch.ones(length).to(DEVICE)
+    with counting() as added:
+        for _ in range(5):
+            assert x.add(2).max().item() == 3
+            runtime.background.wait()
+    assert added.compiles == compiles
 
 
 def test_a_compile_that_fails_warns_once_and_changes_nothing(eager_to_compile, monkeypatch):

@@ -41,8 +41,10 @@ def test_the_limit_is_the_gpus_with_another_allocator():
 
 def test_pinned_memory_is_cudas_and_may_be_written_once_it_is_uploaded():
     run_python("""
-        import ctypes, torch, torch_xla_lite
+        import ctypes, torch, torch_xla_lite as xl
 
+        xl.config.compile_after = None
+        torch.xla_lite.init()
         host = torch.arange(float(1 << 22)).pin_memory()
         is_cudas = ctypes.CDLL("libcuda.so.1").cuMemHostGetFlags
         assert is_cudas(ctypes.byref(ctypes.c_uint()), ctypes.c_void_p(host.data_ptr())) == 0

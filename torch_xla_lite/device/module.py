@@ -21,8 +21,6 @@ max_memory_allocated = torch.accelerator.max_memory_allocated
 memory_reserved = torch.accelerator.memory_reserved
 max_memory_reserved = torch.accelerator.max_memory_reserved
 memory_stats = torch.accelerator.memory_stats
-reset_peak_memory_stats = torch.accelerator.reset_peak_memory_stats
-reset_accumulated_memory_stats = torch.accelerator.reset_accumulated_memory_stats
 
 Device = torch.device | str | int | None
 
@@ -105,6 +103,18 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
     _check(device)
     startup.start()
     return torch.accelerator.get_memory_info()
+
+
+def reset_peak_memory_stats(device: Device = None) -> None:
+    """PyTorch 2.11's would start the device, which may still have to join a process group."""
+    _check(device)
+    if startup.has_started():
+        torch.accelerator.reset_peak_memory_stats()
+
+
+def reset_accumulated_memory_stats(device: Device = None) -> None:
+    """The device keeps none."""
+    _check(device)
 
 
 def memory_summary(device: Device = None, abbreviated: bool = False) -> str:

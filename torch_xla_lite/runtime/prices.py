@@ -1,5 +1,6 @@
 """What a compile takes from the program, and how a policy answers the core."""
 
+import math
 import os
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ _LOWERING, _COMPILING = (0.1, 0.00025), (0.2, 0.002)
 # the GIL while it is lowered, and without cores to spare, one of the program's.
 _TIMES_THE_LOWERING, _TIMES_THE_WHOLE = 4, 1.5
 _CORES_TO_SPARE = 4
+_FEW_OPERANDS, _FEW_BYTES = 64, 1 << 20
 LAUNCH_SECONDS, LEAST_GAIN = 0.0003, 0.05
 NEVER = 1 << 62
 
@@ -29,8 +31,20 @@ def report_later(sightings: int, seconds: float, missing: float) -> Reply:
     return Reply(sightings + 1, int(1e6 * (seconds + min(missing, seconds))))
 
 
+def _is_outweighed_by_its_launch(tape: Tape) -> bool:
+    """For a few tiny ops that a read ends. On a GPU their seconds are mostly the read's wait, which
+    XLA has too, and its launch then takes longer than they did."""
+    if backend.platform() == "cpu" or tape.step_start or len(tape.offsets) > _FEW_OPERANDS:
+        return False
+    kernels = [step.kernel for call in tape.calls.tolist() for step in plans[call].steps]
+    nbytes = sum(layout.nbytes for kernel in kernels for layout in kernel.results if layout)
+    return nbytes < _FEW_BYTES and all(kernel.is_aten for kernel in kernels)
+
+
 def price(tape: Tape) -> float:
     """The seconds on the first tier after which the tape is compiled."""
+    if _is_outweighed_by_its_launch(tape):
+        return math.inf
     known = filter(None, map(plans.get, tape.calls.tolist()))
     size = len(tape.offsets) + sum(plan.steps[0].kernel.size for plan in known)
     lowering, compiling = (fixed + each * size for fixed, each in (_LOWERING, _COMPILING))
