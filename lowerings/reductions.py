@@ -135,21 +135,39 @@ def aminmax(self: Array, dim: Dims = None, keepdim: bool = False) -> tuple[Array
     return amin(self, dim), amax(self, dim)
 
 
-def _position(find: Callable[..., Array], x: Array, dim: int | None) -> Array:
-    """JAX's rules are PyTorch's: NaN wins, and the first of equals."""
+def winner(
+    beats: Callable[..., Array], a: Sequence[Array], b: Sequence[Array]
+) -> tuple[Array, ...]:
+    """Of two values with their positions: NaN, else the better, and of equals the first.
+
+    JAX's own `argmax` takes whichever NaN it is shown first, and a GPU shows them in any order.
+    """
+    is_nan, is_others_nan = lax.ne(a[0], a[0]), lax.ne(b[0], b[0])
+    is_tie = lax.eq(a[0], b[0]) | (is_nan & is_others_nan)
+    wins = lax.select(is_tie, lax.lt(a[1], b[1]), is_nan | beats(a[0], b[0]))
+    return tuple(lax.select(wins, x, y) for x, y in zip(a, b, strict=True))
+
+
+def _position(x: Array, dim: int | None, is_largest: bool) -> Array:
     if dim is None or x.ndim == 0:
         x, dim = x.reshape(-1), 0
-    return find(x, dim % x.ndim, jnp.int32 if x.shape[dim] < 2**31 else jnp.int64)
+    dim, dtype = dim % x.ndim, np.int32 if x.shape[dim] < 2**31 else np.int64
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return (lax.argmax if is_largest else lax.argmin)(x, dim, dtype)
+    worst = np.array(-np.inf if is_largest else np.inf, x.dtype), np.zeros((), dtype)
+    choose = functools.partial(winner, lax.gt if is_largest else lax.lt)
+    _, position = lax.reduce((x, lax.broadcasted_iota(dtype, x.shape, dim)), worst, choose, [dim])
+    return position
 
 
 @reduction("argmax")
 def argmax(self: Array, dim: int | None, keepdim: bool = False) -> Array:
-    return _position(lax.argmax, self, dim)
+    return _position(self, dim, is_largest=True)
 
 
 @reduction("argmin")
 def argmin(self: Array, dim: int | None, keepdim: bool = False) -> Array:
-    return _position(lax.argmin, self, dim)
+    return _position(self, dim, is_largest=False)
 
 
 @reduction("max.dim")

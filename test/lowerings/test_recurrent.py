@@ -70,7 +70,7 @@ def test_both_runners_drop_the_same_units():
 
     assert_close(run(1), run(1000), **FIRST_TIER)
     lstm.dropout = 1e-12
-    assert_same(program)
+    assert_same(program, **FIRST_TIER)
 
 
 @pytest.mark.parametrize("compile_after", [1, None])

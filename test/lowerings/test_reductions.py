@@ -1,9 +1,14 @@
+import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
+from jax import lax
 from oracle import assert_same
 from samples import normal
+
+from torch_xla_lite.lowerings.reductions import winner
 
 NAN = math.nan
 
@@ -76,3 +81,21 @@ def test_norms():
 def test_logsumexp_of_infinities():
     x = torch.tensor([[-math.inf, -math.inf], [math.inf, 1], [1000, 1000], [NAN, 0]])
     assert_same(lambda device: x.to(device).logsumexp(1))
+
+
+@pytest.mark.parametrize(("beats", "op"), [(lax.gt, torch.argmax), (lax.lt, torch.argmin)])
+def test_an_extremes_position_does_not_depend_on_the_order_of_comparisons(beats, op):
+    values = torch.tensor(list(itertools.product([NAN, -math.inf, -0.0, 0, 1, math.inf], repeat=3)))
+    entries = [(x.numpy(), np.full(len(x), i, np.int32)) for i, x in enumerate(values.T)]
+    for a, b, c in itertools.permutations(entries):
+        assert winner(beats, winner(beats, a, b), c)[1].tolist() == op(values, 1).tolist()
+
+
+def test_the_first_nan_of_a_long_row_is_its_extreme():
+    def positions(device):
+        x = torch.randn(3, 4100)
+        x[0, [2, 577, 4099]], x[1] = NAN, -math.inf
+        x = x.to(device)
+        return x.argmax(1), x.half().argmin(1), x.max(1).indices, x.double().argmin()
+
+    assert_same(positions)
