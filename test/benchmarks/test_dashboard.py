@@ -191,6 +191,12 @@ def test_another_machines_bad_news_is_on_the_first_screen(show, night):
     assert page.locator("nav > span").all_inner_texts() == ["a GPU", "a CPU 1 fault"]
 
 
+def test_the_accelerator_that_has_run_last_comes_first(show, night):
+    old, new = (night(n, FIVE, device="cuda", hardware=f"GPU {n}") for n in (1, 2))
+    page = show([*old, *new, *night(3, FIVE)])
+    assert page.locator("nav > span").all_inner_texts() == ["GPU 2", "GPU 1", "a CPU"]
+
+
 def test_a_microbenchmark_that_fails_is_listed_once_until_it_works(show, context):
     def line(day, **fields):
         run = {"run": str(day), "time": f"2026-01-0{day}"}

@@ -41,7 +41,7 @@ def _devices_for(name: str) -> list[torch.device]:
     return [_CPU] if name.startswith("aten::") else [gpu, _CPU]
 
 
-def _admit(name: str, device: torch.device) -> None:
+def admit(name: str, device: torch.device = _CPU) -> None:
     where = "on the CPU" if device == _CPU else "on its CUDA kernel"
     capture.refuse(f"{name} has to run {where}")
     if config.fallback == "error":
@@ -125,7 +125,7 @@ def _call(
 
 def run(op: OpOverload, arguments: dict[str, Any]) -> Any:
     schema, devices = schema_of(op), _devices_for(op.name())
-    _admit(op.name(), devices[0])
+    admit(op.name(), devices[0])
     with timed("fallback"), observed("fallback", op.name()):
         copies, given, results = _call(op, arguments, devices)
 

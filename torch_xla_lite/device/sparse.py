@@ -224,7 +224,7 @@ def _on_cpu(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
             x.cpu() if on_device(x) else torch.device("cpu") if isinstance(x, torch.device) else x
         )
 
-    fallback._admit(f"{op.name()} (sparse)")
+    fallback.admit(f"{op.name()} (sparse)")
     names = [argument.name for argument in schema_of(op).arguments]
     given = dict(zip(names, args, strict=False)) | kwargs
     with timed("fallback"):

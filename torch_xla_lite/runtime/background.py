@@ -32,6 +32,7 @@ class BackgroundCompiler:
         self.ledger = Ledger()
 
     def request(self, name: int, task: Task, compile: Callable[[], None]) -> None:
+        self.ledger.begin(name)
         self._requests.put((name, task, compile))
         self._thread = self._thread or start_thread(self._serve, "xla_lite compiler")
 

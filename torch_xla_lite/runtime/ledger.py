@@ -7,6 +7,9 @@ from ..compiler import backend, disk_cache
 from ..support.hashing import digest
 
 _KIND, _MOST_ENTRIES, _LEAST_SECONDS = "tables", 4096, 0.01
+# A compile that starts this early, and is still under way at the exit, is too long for the script.
+# It slows the run for nothing, so it has to be earned several times over before the next try.
+_AT_ONCE, _TIMES_OVER = 0.05, 8
 
 
 def _key() -> str:
@@ -23,6 +26,7 @@ class Ledger:
     def __init__(self) -> None:
         self._earlier: dict[int, float] | None = None
         self._changed: dict[int, float] = {}
+        self._own_seconds = 0.0  # Of the tape that was last asked about.
 
     def total(self, name: int, seconds: float) -> float:
         """Notes this process's seconds since the last compile, and adds those of earlier ones."""
@@ -31,10 +35,17 @@ class Ledger:
         total = seconds + self._earlier.get(name, 0)
         if seconds >= _LEAST_SECONDS:
             self._changed[name] = total
-        return total
+        self._own_seconds = seconds
+        return max(total, seconds)
+
+    def begin(self, name: int) -> None:
+        """For a compile that is requested. If the exit leaves it behind, it is still owed."""
+        earlier = (self._earlier or {}).get(name, 0)
+        if self._own_seconds < _AT_ONCE * earlier:
+            self._changed[name] = -_TIMES_OVER * earlier
 
     def settle(self, name: int) -> None:
-        """For a compile that has ended. One that the exit leaves behind is still owed."""
+        """For a compile that has ended."""
         (self._earlier or {}).pop(name, None)
         self._changed[name] = 0
 
