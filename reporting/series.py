@@ -183,7 +183,7 @@ class Machine:
 
 
 def machines(results: Iterable[Result]) -> list[Machine]:
-    """Accelerators first, and of those the one that has run last."""
+    """Accelerators first."""
     by_machine: dict[tuple[str, str], list[Result]] = {}
     for result in sorted(results, key=lambda result: result.time):
         by_machine.setdefault((result.device, result.hardware), []).append(result)
@@ -191,7 +191,6 @@ def machines(results: Iterable[Result]) -> list[Machine]:
     for (device, hardware), its_results in by_machine.items():
         runs = _runs(its_results)
         found.append(Machine(device, hardware, runs, _series(runs)))
-    found.sort(key=lambda machine: machine.runs[-1].first.time, reverse=True)
     return sorted(found, key=lambda machine: machine.device == "cpu")
 
 

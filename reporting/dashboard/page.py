@@ -56,7 +56,9 @@ def _refuse_to_overwrite(page: Path) -> None:
 
 def render(found: Sequence[Result], damaged: Sequence[str] = ()) -> str:
     """`damaged` describes what could not be read."""
-    views = [View(machine, f"machine-{index}") for index, machine in enumerate(machines(found))]
+    shown = machines(found)
+    shown.sort(key=lambda x: (x.device != "cpu", x.runs[-1].first.time), reverse=True)
+    views = [View(machine, f"machine-{index}") for index, machine in enumerate(shown)]
     header = tag(
         "header",
         tag("h1", "torch_xla_lite ", tag("span", "performance")),

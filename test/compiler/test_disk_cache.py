@@ -86,7 +86,7 @@ def test_a_compile_that_outlasts_a_whole_run_is_not_tried_in_every_run(folder):
         ledger.save()
         return begins
 
-    assert [run for run in range(21) if tries(70)] == [1, 2, 20]
+    assert [run for run in range(22) if tries(70)] == [1, 2, 20, 21]
     assert not tries(99) and tries(100)
 
 
