@@ -156,7 +156,8 @@ def _position(x: Array, dim: int | None, is_largest: bool) -> Array:
         return (lax.argmax if is_largest else lax.argmin)(x, dim, dtype)
     worst = np.array(-np.inf if is_largest else np.inf, x.dtype), np.zeros((), dtype)
     choose = functools.partial(winner, lax.gt if is_largest else lax.lt)
-    _, position = lax.reduce((x, lax.broadcasted_iota(dtype, x.shape, dim)), worst, choose, [dim])
+    entries = lax.stop_gradient(x), lax.broadcasted_iota(dtype, x.shape, dim)
+    _, position = lax.reduce(entries, worst, choose, [dim])
     return position
 
 

@@ -1,6 +1,7 @@
 import itertools
 import math
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -8,7 +9,7 @@ from jax import lax
 from oracle import assert_same
 from samples import normal
 
-from torch_xla_lite.lowerings.reductions import winner
+from torch_xla_lite.lowerings.reductions import _position, winner
 
 NAN = math.nan
 
@@ -89,6 +90,11 @@ def test_an_extremes_position_does_not_depend_on_the_order_of_comparisons(beats,
     entries = [(x.numpy(), np.full(len(x), i, np.int32)) for i, x in enumerate(values.T)]
     for a, b, c in itertools.permutations(entries):
         assert winner(beats, winner(beats, a, b), c)[1].tolist() == op(values, 1).tolist()
+
+
+def test_jax_takes_a_position_for_a_constant():
+    x = np.array([1, 3, 2], np.float32)
+    assert jax.grad(lambda x: x[_position(x, 0, is_largest=True)])(x).tolist() == [0, 1, 0]
 
 
 def test_the_first_nan_of_a_long_row_is_its_extreme():
