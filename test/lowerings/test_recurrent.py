@@ -8,8 +8,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import torch_xla_lite as xl
 
-# Conformance's for float32. cuDNN's activations are too coarse for PyTorch's default.
-FIRST_TIER = {"rtol": 1e-5, "atol": 1e-5} if xl.platform() == "cuda" else {}
+# Conformance's for float32, where cuDNN misses PyTorch's default: by up to 1.7e-5 from the CPU.
+CUDNN = {"rtol": 1e-5, "atol": 1e-5} if xl.platform() == "cuda" else {}
 
 LAYERS = {
     "lstm": lambda: nn.LSTM(3, 4, num_layers=2, bidirectional=True, batch_first=True),
@@ -52,10 +52,11 @@ def test_packed_sequences():
 def test_new_lengths_wait_for_no_compile(name):
     xl.config.compile_after = None
     module = {"packed": Packed, "cell": lambda: nn.GRUCell(3, 4), **LAYERS}[name]()
+    tolerances = CUDNN if name in ("lstm", "gru", "tanh") else {}
     with counting() as added:
         for n in (5, 6):
             inputs = {"packed": [randn(n, 3, 3), randn(2, 3, 4)], "cell": [randn(n, 3)]}
-            assert_same(with_gradients(module, *inputs.get(name, [randn(n, 2, 3)])), **FIRST_TIER)
+            assert_same(with_gradients(module, *inputs.get(name, [randn(n, 2, 3)])), **tolerances)
     assert (added.compiles, added.executions) == (0, 0)
 
 
@@ -68,9 +69,9 @@ def test_both_runners_drop_the_same_units():
         torch.manual_seed(0)
         return program("xla_lite")
 
-    assert_close(run(1), run(1000), **FIRST_TIER)
+    assert_close(run(1), run(1000), **CUDNN)
     lstm.dropout = 1e-12
-    assert_same(program, **FIRST_TIER)
+    assert_same(program, **CUDNN)
 
 
 @pytest.mark.parametrize("compile_after", [1, None])

@@ -26,7 +26,6 @@ class Ledger:
     def __init__(self) -> None:
         self._earlier: dict[int, float] | None = None
         self._changed: dict[int, float] = {}
-        self._own_seconds = 0.0  # Of the tape that was last asked about.
 
     def total(self, name: int, seconds: float) -> float:
         """Notes this process's seconds since the last compile, and adds those of earlier ones."""
@@ -35,13 +34,13 @@ class Ledger:
         total = seconds + self._earlier.get(name, 0)
         if seconds >= _LEAST_SECONDS:
             self._changed[name] = total
-        self._own_seconds = seconds
         return max(total, seconds)
 
     def begin(self, name: int) -> None:
         """For a compile that is requested. If the exit leaves it behind, it is still owed."""
         earlier = (self._earlier or {}).get(name, 0)
-        if self._own_seconds < _AT_ONCE * earlier:
+        own = self._changed.get(name, earlier) - earlier
+        if own < _AT_ONCE * earlier:
             self._changed[name] = -_TIMES_OVER * earlier
 
     def settle(self, name: int) -> None:

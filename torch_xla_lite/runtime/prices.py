@@ -32,8 +32,8 @@ def report_later(sightings: int, seconds: float, missing: float) -> Reply:
 
 
 def _is_outweighed_by_its_launch(tape: Tape) -> bool:
-    """For a few tiny ops that a read ends. On a GPU their seconds are mostly the read's wait, which
-    XLA has too, and its launch then takes longer than they did."""
+    """For a few tiny ops with no optimizer's step. On a GPU their seconds are mostly a read's wait,
+    which XLA has too, and its launch then takes longer than they did."""
     if backend.platform() == "cpu" or tape.step_start or len(tape.offsets) > _FEW_OPERANDS:
         return False
     kernels = [step.kernel for call in tape.calls.tolist() for step in plans[call].steps]
