@@ -134,6 +134,14 @@ def _precision(x: Array) -> lax.Precision:
     return lax.Precision.HIGH if tf32 else lax.Precision.HIGHEST
 
 
+def _is_dilated_with_zeros(kernel: Sequence[int], *per_axis: Sequence[int]) -> bool:
+    """Where XLA has to pad a gradient for cuDNN, it also puts zeros between the weights, and those
+    make NaN of infinity."""
+    stride, padding, dilation = per_axis
+    crops = any(p > d * (k - 1) for p, d, k in zip(padding, dilation, kernel, strict=True))
+    return max(dilation) > 1 and (max(stride) > 1 or crops)
+
+
 def _plan(
     weight: Array, pooled_shape: Sequence[int], groups: int, *per_axis: Sequence[int]
 ) -> Convolution:
@@ -153,6 +161,8 @@ def _plan(
             method = _Depthwise
         elif groups > 1 or tiny or few or math.prod(kernel) == 1:
             method = _ByPatches
+    elif current().platform == "cuda" and _is_dilated_with_zeros(kernel, stride, padding, dilation):
+        method = _ByPatches
     elif current().platform == "cuda" and weight.shape[1] <= _FEW_CHANNELS and groups == 1:
         tiles = kernel == stride and not any(padding) and set(dilation) == {1}
         method = _Tiled if tiles else Convolution

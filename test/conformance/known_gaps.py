@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
-
 
 class Gap(NamedTuple):
     """With no `check` or no `dtypes`, it shows in all of them."""
@@ -60,10 +58,6 @@ GAPS = {
     "slice_scatter": Gap("layout", "the CPU copies the gaps in its input", "noncontiguous"),
     "special.airy_ai": Gap("fallback", "JAX has no Airy function"),
 }
-if torch.cuda.is_available():
-    GAPS["nn.functional.conv_transpose2d"] = Gap(
-        "wrong", "results near a NaN or an infinity are NaN too; the cause is not known", "large"
-    )
 
 
 def _gap_of(job):

@@ -58,6 +58,14 @@ def test_patch_embedding_as_a_gpu_computes_it(monkeypatch, layer, shape):
     assert methods == {convolution._Tiled}
 
 
+@pytest.mark.parametrize(("stride", "padding"), [(2, 1), (1, 6), (1, 1)])
+def test_a_dilated_kernel_reads_nothing_between_its_taps(stride, padding):
+    x = randn(2, 3, 20, 40)
+    x[0, 1, 9, 7], x[1, 0, 8, 20] = torch.nan, torch.inf
+    layer = nn.ConvTranspose2d(3, 2, 3, stride, padding, dilation=(2, 3))
+    assert_same(lambda device: layer.to(device)(x.to(device)).isfinite())
+
+
 def test_integers_are_exact():
     x, weight = (randn(1, 2, 5, 5) * 2**26).long(), (randn(2, 2, 3, 3) * 2**26).long()
     assert_same(lambda device: F.conv2d(x.to(device), weight.to(device), padding=1))

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import torch_xla_lite as xl
 
-# Conformance's for float32, where cuDNN misses PyTorch's default: by up to 1.7e-5 from the CPU.
+# Conformance's for float32. The tanh of cuDNN's RNNs is off by up to 7.5e-6, on CUDA as here.
 CUDNN = {"rtol": 1e-5, "atol": 1e-5} if xl.platform() == "cuda" else {}
 
 LAYERS = {
