@@ -52,3 +52,18 @@ def test_pinned_memory_is_cudas_and_may_be_written_once_it_is_uploaded():
         host.zero_()
         assert host.is_pinned() and torch.equal(uploaded.cpu(), expected)
     """)
+
+
+def test_pageable_memory_may_be_written_once_it_is_uploaded():
+    """The sizes span several of the staging blocks, and end inside one."""
+    run_python("""
+        import torch, torch_xla_lite as xl
+
+        xl.config.compile_after = None
+        hosts = [torch.randn(n, 3, 7, 5) for n in (2_600, 130_001, 40_000)]
+        hosts += [hosts[1].contiguous(memory_format=torch.channels_last), hosts[2].cfloat().conj()]
+        hosts += [hosts[1].clone()[7:], hosts[1].clone()[::2], torch.randint(9, (300_001,))]
+        expected = [x.clone() for x in hosts]
+        uploads = [(x.to("xla_lite"), x.zero_())[0] for x in hosts]
+        assert all(torch.equal(x.cpu(), y) for x, y in zip(uploads, expected))
+    """)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "recorder.h"
+#include "staging.h"
 
 namespace xla_lite {
 
@@ -68,7 +69,7 @@ inline bool shares_the_gpu(const at::Tensor& ours, const at::Tensor& other) {
 
 // Gives a new tensor its value without recording, so any thread may do so at any time.
 inline void upload(const at::Tensor& target, const at::Tensor& given) {
-  constexpr size_t kStagedBytes = 1 << 20;
+  constexpr size_t kSmallBytes = 1 << 20;
   if (!state.started) ask_python("start");
   const Place place = place_of(target);
   const Layout layout = Layout::of(*place.tensor);
@@ -78,14 +79,17 @@ inline void upload(const at::Tensor& target, const at::Tensor& given) {
   };
   const bool is_shadowed = can_be_shadowed(layout.dtype, target.nbytes());
   // A copy from memory of our own need not wait for the GPU, and the CPU converts the dtype.
-  const bool is_staged = is_shadowed || (given.is_cpu() && hardware.is_cuda() && (target.nbytes() <= kStagedBytes || given.dtype() != target.dtype()));
-  const at::Tensor source = is_staged ? copy_on(c10::kCPU, given) : given;
+  const bool is_copied = is_shadowed || (given.is_cpu() && hardware.is_cuda() && (target.nbytes() <= kSmallBytes || given.dtype() != target.dtype()));
+  const at::Tensor source = is_copied ? copy_on(c10::kCPU, given) : given;
   if (!first_tier.is_on) {
     Stack stack{target, source, false};
     call_python(python_op("transfer"), &stack);
   } else {
     if (state.has_garbage()) ask_python("collect");
-    auto value = std::make_shared<Value>(copy_on(hardware, source, is_staged).storage());
+    const bool is_staged = hardware.is_cuda() && source.is_cpu() && target.nbytes() > kSmallBytes && layout.describes(source) &&
+                           !flags_of(*source.unsafeGetTensorImpl()) && source.const_data_ptr() && Staging::is_pageable(source, hardware);
+    auto value = std::make_shared<Value>(is_staged ? allocate(hardware, target.nbytes()) : copy_on(hardware, source, is_copied).storage());
+    if (is_staged) staging.upload(value->memory, source);
     kernels_in_flight = true;
     std::lock_guard guard(state.lock);
     // This is how a storage is loaded, which gets its type from its first use.
