@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .context import current, largest, unexpanded
+from .context import compute_capability, current, largest, unexpanded
 from .exactness import fence
 from .matmul import precision
 from .promotion import cast, opmath, widen
@@ -32,7 +32,7 @@ RandomState = tuple[Array, Array]
 _BLOCK_SCORES, _BLOCK_ROWS = 1 << 24, 128  # A block has a multiple of these rows, at least one.
 _CUDA_GRID_LIMIT = 65535  # cuDNN gives the batch and the heads a dimension of the grid each.
 _FAR_BIAS = 2.0**10  # A row whose largest bias is beyond this is shifted to zero for cuDNN.
-_ABSORBING_BIAS = 2.0**26  # In float32, adding a score to such a bias leaves it as it is.
+ABSORBING_BIAS = 2.0**26  # In float32, adding a score to such a bias leaves it as it is.
 
 
 def _contract(formula: str, a: Array, b: Array) -> Array:
@@ -56,6 +56,12 @@ def scale_of(query: Array, scale: float | None) -> float:
     return 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
 
 
+def additive(bias: Array, dtype: np.dtype) -> Array:
+    """The bias may be a boolean mask, which is true for the keys that are seen."""
+    is_mask = bias.dtype == np.bool_
+    return jnp.where(bias, 0, np.array(-np.inf, dtype)) if is_mask else cast(bias, dtype)
+
+
 def _softmax_of_scores(
     query: Array,
     key: Array,
@@ -68,7 +74,7 @@ def _softmax_of_scores(
     scores = _contract("bhqd,bhkd->bhqk", _per_key_head(query, key), key)
     scores = fence(_per_query_head(scores, query) * scale_of(query, scale))
     if bias is not None:
-        scores += cast(bias, scores.dtype)
+        scores += additive(bias, scores.dtype)
     if is_causal:
         rows, columns = (lax.broadcasted_iota(np.int32, scores.shape, axis) for axis in (2, 3))
         scores = jnp.where(columns <= rows + first_row, scores, -jnp.inf)
@@ -158,7 +164,7 @@ def _prefers_aten(
     if current().platform != "cuda" or dropout_p:
         return current().platform == "cuda"
     is_large = min(query.shape[2], key.shape[2]) >= _LONG and query.dtype.itemsize <= 4
-    return is_large and not _cudnn_serves(query, key, value, bias, 0, is_causal, scale=scale)
+    return is_large and not cudnn_serves(query, key, value, bias, 0, is_causal, scale=scale)
 
 
 def _backward_prefers_aten(
@@ -243,13 +249,7 @@ def _summed_to(x: Array, shape: tuple[int, ...]) -> Array:
     return x.sum([axis for axis, n in enumerate(shape) if n == 1], keepdims=True)
 
 
-def _compute_capability() -> float:
-    """That of the GPU at hand, or 0 when a program is exported on a machine without one."""
-    device = jax.local_devices()[0]
-    return float(device.compute_capability) if "cuda" in device.client.platform_version else 0
-
-
-def _cudnn_serves(
+def cudnn_serves(
     query: Any,
     key: Any,
     value: Any,
@@ -259,9 +259,9 @@ def _cudnn_serves(
     *_: Any,
     scale: float | None,
 ) -> bool:
-    capability, head_size = _compute_capability(), query.shape[3]
+    capability, head_size = compute_capability(), query.shape[3]
     lengths = query.shape[2], key.shape[2]
-    if bias is not None and (is_causal or bias.dtype != query.dtype):
+    if bias is not None and (is_causal or bias.dtype not in (query.dtype, np.bool_)):
         return False
     return (
         capability >= 8
@@ -283,7 +283,7 @@ def _cudnn_serves_backward(
 ) -> bool:
     *_ignored, dropout_p, is_causal, _seed, _offset = rest
     # A learned bias takes the general path, which sums its gradient in float32.
-    return not wanted[3] and _cudnn_serves(
+    return not wanted[3] and cudnn_serves(
         query, key, value, bias, dropout_p, is_causal, scale=scale
     )
 
@@ -312,18 +312,24 @@ def _with_moderate_bias(query: Array, bias: Array) -> tuple[Array, Array, Array]
     shift = jnp.where(jnp.abs(top) > _FAR_BIAS, top, 0)
     floor = -(2.0**15) if bias.dtype == jnp.float16 else -(2.0**40)
     if bias.dtype != jnp.float16:
-        query -= lax.stop_gradient(jnp.where(jnp.abs(top) >= _ABSORBING_BIAS, query, 0))
+        query -= lax.stop_gradient(jnp.where(jnp.abs(top) >= ABSORBING_BIAS, query, 0))
     return query, jnp.where(top == -jnp.inf, 0, jnp.maximum(bias - shift, floor)), shift
 
 
-def _cudnn(
+def cudnn(
     query: Array, key: Array, value: Array, bias: Array | None, is_causal: bool, scale: float | None
 ) -> tuple[Array, Array]:
     batch, _, queries, _ = query.shape
     keys, shift = key.shape[2], None
     query, scale = _with_positive_scale(query, scale_of(query, scale))
+    is_mask = bias is not None and bias.dtype == np.bool_
     if bias is not None:
-        query, bias, shift = _with_moderate_bias(query, lax.expand_dims(bias, range(4 - bias.ndim)))
+        bias = lax.expand_dims(bias, range(4 - bias.ndim))
+        if is_mask:
+            shift = additive(bias.any(axis=-1, keepdims=True), query.dtype)
+            bias = ~bias & (shift == 0)  # What is hidden, so that padding hides nothing.
+        else:
+            query, bias, shift = _with_moderate_bias(query, bias)
         bias = _even(jnp.broadcast_to(bias, (*bias.shape[:2], queries, keys)), 2, 3)
     hides_a_key = keys % 2 and not is_causal
     query, key, value = (_even(x.swapaxes(1, 2), 1) for x in (query, key, value))
@@ -331,7 +337,8 @@ def _cudnn(
         query,
         key,
         value,
-        bias=bias,
+        bias=None if is_mask else bias,
+        mask=~bias if bias is not None and is_mask else None,  # A bias would get a gradient.
         key_value_seq_lengths=jnp.full(batch, keys, np.int32) if hides_a_key else None,
         scale=scale,
         is_causal=is_causal,
@@ -352,11 +359,11 @@ def _traced_cudnn(
     """The output, its pullback and the log-normalizer. Both passes must trace exactly this."""
     bias = None if bias is None else unexpanded("attn_bias", bias)
     return jax.vjp(
-        lambda q, k, v: _cudnn(q, k, v, bias, is_causal, scale), query, key, value, has_aux=True
+        lambda q, k, v: cudnn(q, k, v, bias, is_causal, scale), query, key, value, has_aux=True
     )
 
 
-@lowering(FORWARD, platform="cuda", accepts=_cudnn_serves)
+@lowering(FORWARD, platform="cuda", accepts=cudnn_serves)
 def cudnn_attention(
     query: Array,
     key: Array,

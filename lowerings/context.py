@@ -73,6 +73,12 @@ def current() -> Context:
     return _current.get()
 
 
+def compute_capability() -> float:
+    """That of the GPU at hand, or 0 when a program is exported on a machine without one."""
+    device = jax.local_devices()[0]
+    return float(device.compute_capability) if "cuda" in device.client.platform_version else 0
+
+
 def check(ok: ArrayLike, error: type[Exception], message: str, value: ArrayLike = 0) -> None:
     """Has the host raise `error` later unless all of `ok` holds. Not for use inside a loop body.
 

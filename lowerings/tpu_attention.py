@@ -122,7 +122,7 @@ def _by_mask(
     if bias is None:
         return kernel(None, is_causal)
     bias = unexpanded("attn_bias", bias)
-    bias = widen(lax.expand_dims(bias, range(4 - bias.ndim)))
+    bias = portable.additive(lax.expand_dims(bias, range(4 - bias.ndim)), np.dtype(np.float32))
     batch, queries, keys = query.shape[0], query.shape[2], key.shape[2]
     seen = jnp.broadcast_to(bias[:, 0, -1] == 0, (batch, keys))
 

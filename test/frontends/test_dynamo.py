@@ -5,6 +5,7 @@ from oracle import DEVICE, assert_same, counting, run_python
 from torch import nn
 
 import torch_xla_lite as xl
+from torch_xla_lite.recorder import bindings
 
 
 @pytest.fixture(autouse=True)
@@ -151,3 +152,47 @@ def test_plain_compile_takes_this_backend():
 
 def test_import_leaves_dynamo_unloaded():
     run_python("import sys, torch_xla_lite; assert 'torch._dynamo' not in sys.modules")
+
+
+@pytest.mark.parametrize("is_one_entry", [True, False])
+def test_attention_that_the_first_tier_has_met_before(is_one_entry):
+    """Its plan is then learnt from a run, and must have every result that tracing saves."""
+    xl.config.compile_after = 1000
+
+    def attend(x):
+        x = x if is_one_entry else x.as_strided(x.shape, x.stride())
+        return F.scaled_dot_product_attention(x, x, x)
+
+    def run(device):
+        x = torch.randn(2, 3, 5 + is_one_entry, 8).to(device).requires_grad_()
+        outs = attend(x), compiled_on(device, attend)(x)
+        return outs, [torch.autograd.grad(out.square().sum(), x) for out in outs]
+
+    assert_same(run, rtol=1e-5, atol=1e-5)
+
+
+def test_pooling_that_restrides_its_result_is_one_entry():
+    def pool(x):
+        return F.adaptive_avg_pool2d(x.sin(), 1).flatten(1)
+
+    x = torch.randn(2, 4, 3, 3).contiguous(memory_format=torch.channels_last)
+    pooled = compiled_on(DEVICE, pool)(x.to(DEVICE))
+    assert "compiled_graph" in xl.debug.ir(pooled)
+    torch.testing.assert_close(pooled.cpu(), pool(x))
+
+
+def test_indices_that_a_graph_computes_stay_known_on_the_host():
+    """Or each step would wait for the checks of the last one's backward pass."""
+    xl.config.compile_after = 2
+    table = torch.randn(9, 4).to(DEVICE).requires_grad_()
+    lookup = compiled_on(DEVICE, lambda ids: (F.embedding(ids + 1, table).sum(), ids.flip(0) * 2))
+    for first in range(4):
+        bindings.take_unchecked()
+        with counting() as added:
+            loss, doubled = lookup((torch.arange(3) + first).to(DEVICE))
+            loss.backward()
+            has_checks_left = any(bindings.take_unchecked())
+            assert doubled.tolist() == [2 * first + 4, 2 * first + 2, 2 * first]
+        xl.sync()
+    assert not has_checks_left and added.downloads == 0
+    assert table.grad.cpu()[:, 0].tolist() == [0, 1, 2, 3, 3, 2, 1, 0, 0]

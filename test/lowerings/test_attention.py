@@ -67,8 +67,9 @@ def around_cudnn(monkeypatch):
     """Both passes of what is wrapped around cuDNN, with JAX's portable kernel in its place."""
     real = jax.nn.dot_product_attention
 
-    def kernel(*arrays, bias, scale, **options):
+    def kernel(*arrays, bias, mask, scale, **options):
         assert scale > 0
+        bias = bias if mask is None else jax.numpy.where(mask, 0, -(2.0**40))
         tame = jax.numpy.abs(bias.max(-1, keepdims=True)) <= 2**10
         bias = jax.numpy.where(tame & (bias >= -(2.0**40)), bias, np.nan)
         return real(*arrays, bias=bias, scale=scale, **options | {"implementation": "xla"})
@@ -87,14 +88,16 @@ def around_cudnn(monkeypatch):
     return run
 
 
+@pytest.mark.parametrize("is_added", [False, True])
 @pytest.mark.parametrize(("queries", "keys", "scale"), [(6, 10, None), (5, 7, -0.4), (6, 7, 0.0)])
-def test_what_is_wrapped_around_cudnn(around_cudnn, queries, keys, scale):
+def test_what_is_wrapped_around_cudnn(around_cudnn, queries, keys, scale, is_added):
     """Layouts, odd lengths, scales of any sign and fully masked rows."""
     tensors = QUERY[:, :, :queries], KEY[:, :, :keys], VALUE[:, :, :keys]
     allowed = ALLOWED[..., :queries, :keys]
     attend = functools.partial(sdpa, scale=scale)
     (out,), grads, _ = with_gradients(attend, *tensors, allowed)("cpu")
-    found = around_cudnn(*tensors, torch.where(allowed, 0, -torch.inf), scale)
+    bias = torch.where(allowed, 0, -torch.inf) if is_added else allowed
+    found = around_cudnn(*tensors, bias, scale)
     for array, expected in zip(found, [out, *grads], strict=True):
         np.testing.assert_allclose(array, expected, atol=1e-5)
 

@@ -205,7 +205,9 @@ def test_attention_with_padding_and_dropout_has_the_right_gradients(length):
 
 
 @pytest.mark.parametrize("runners", [(NEVER, NEVER), (1, 1), (NEVER, 1), (1, NEVER)])
-@pytest.mark.parametrize("kind", ["causal", "grouped", "masked", "learned", "deterministic"])
+@pytest.mark.parametrize(
+    "kind", ["causal", "grouped", "masked", "boolean", "learned", "deterministic"]
+)
 def test_attention_at_a_round_length_is_the_cpus_for_the_weights_that_it_kept(kind, runners):
     """An H100 gives these to cuDNN. Values from the identity show what was dropped."""
     heads, hidden = 1 if kind == "grouped" else 2, torch.finfo(torch.bfloat16).min
@@ -215,6 +217,9 @@ def test_attention_at_a_round_length_is_the_cpus_for_the_weights_that_it_kept(ki
     bias = torch.randn(2, 1, 256, 256).bfloat16() if kind in ("masked", "learned") else None
     if kind == "masked":
         bias[0, :, :, 200:], bias[1, :, 7], bias[1, :, :, 9] = -torch.inf, -torch.inf, hidden
+    if kind == "boolean":
+        bias = torch.rand(2, 1, 256, 256) > 0.2
+        bias[0, :, :, 200:], bias[1, :, 7] = False, False
 
     def attend(*inputs):
         torch.manual_seed(1)
@@ -236,7 +241,7 @@ def test_attention_at_a_round_length_is_the_cpus_for_the_weights_that_it_kept(ki
     found = out, *torch.autograd.grad(out, leaves, slope.to(DEVICE))
 
     wide = [x.detach().cpu().float().requires_grad_() for x in leaves]
-    mask = wide[3] if kind == "learned" else bias if bias is None else bias.float()
+    mask = wide[3] if kind == "learned" else bias.float() if kind == "masked" else bias
     identity = torch.eye(256).expand(2, heads, -1, -1)
     weights = functional.scaled_dot_product_attention(
         *wide[:2], identity, mask, 0, kind == "causal", enable_gqa=True

@@ -43,7 +43,8 @@ def _unfused(query: Tensor, key: Tensor, value: Tensor, bias: Any, arguments: An
     key, value = (x.to(wide).repeat_interleave(shared, 1) for x in (key, value))
     scale = query.shape[-1] ** -0.5 if arguments["scale"] is None else arguments["scale"]
     scores = query.to(wide) @ key.mT * scale
-    scores = scores if bias is None else scores + bias
+    if bias is not None:
+        scores = scores + (torch.where(bias, 0, -math.inf) if bias.dtype == torch.bool else bias)
     if arguments["is_causal"]:
         scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
     weights = torch.ops.aten._safe_softmax(scores, -1)
@@ -59,10 +60,12 @@ def _attention_backward(keys: Any, *args: Any, **kwargs: Any) -> Any:
         return torch_internals.redispatch_below_autograd(op, keys, *args, **kwargs)
     grad, *inputs = args[:5]
     # Each is a tensor of its own, since self-attention passes one three times.
-    inputs = [x if x is None else x.view_as(x).requires_grad_() for x in inputs]
+    given = [
+        x.view_as(x).requires_grad_() for x in inputs if x is not None and x.is_floating_point()
+    ]
+    inputs[: len(given)] = given
     with torch.autocast(grad.device.type, enabled=False):
         out = _unfused(*inputs, arguments_by_name(op, args, kwargs))  # type: ignore[call-arg]
-    given = [x for x in inputs if x is not None]
     gradients = torch.autograd.grad(out, given, grad, create_graph=True)
     return *gradients[:3], gradients[3] if len(given) == 4 and args[5][3] else None
 

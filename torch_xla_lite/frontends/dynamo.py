@@ -29,6 +29,7 @@ from ..support.torch_internals import (
     has_dispatch_mode,
     hidden_from_dynamo,
     plain_dispatch,
+    schema_of,
     storage_identity,
 )
 from . import recomputation
@@ -89,7 +90,21 @@ def _is_repeatable(node: fx.Node) -> bool:
     value = _value(node)
     on_host = isinstance(value, torch.Tensor) and not on_device(value)
     draws_on_host = on_host and torch.Tag.nondeterministic_seeded in op.tags
-    return not draws_on_host and "as_strided" not in op.name()
+    # A capture's inputs lie otherwise in their storages than the real ones.
+    return not draws_on_host and not (
+        "as_strided" in op.name() and _may_view_an_input(node.args[0])
+    )
+
+
+def _may_view_an_input(node: Any) -> bool:
+    while node.op == "call_function":
+        is_fresh = isinstance(node.target, OpOverload) and not any(
+            result.alias_info for result in schema_of(node.target).returns
+        )
+        if is_fresh or not node.all_input_nodes:
+            return not is_fresh
+        node = node.all_input_nodes[0]
+    return True
 
 
 class _NeedsEachOp(Exception):

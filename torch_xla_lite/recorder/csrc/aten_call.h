@@ -236,7 +236,7 @@ inline Outcome collect(const Plan& plan, const Stack& returned, c10::Device devi
     if (result.kind != Returned::kNewStorage) return;
     const at::Tensor none, &tensor = value.isTensor() ? value.toTensor() : none;
     outcome.memory[result.value] = conformed(tensor, result.layout, device);
-    if (plan.signature.op->stand_in == StandIn::kAttention && tensor.defined() && tensor.dim() == 0 && device.is_cuda())
+    if (plan.signature.op->stand_in == StandIn::kAttention && tensor.defined() && tensor.dim() == 0 && tensor.device() != device)
       outcome.shadows[result.value] = tensor.storage();
   };
   for (const c10::IValue& value : returned) {

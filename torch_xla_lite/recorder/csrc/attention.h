@@ -31,6 +31,10 @@ inline at::Tensor unexpanded(at::Tensor x) {
 
 inline int64_t cuda_capability = 0;  // The major one.
 
+inline at::Tensor additive(const at::Tensor& mask, const at::Tensor& query, double hidden = -INFINITY) {
+  return query.new_empty(mask.sizes()).fill_(hidden).masked_fill_(mask, 0);
+}
+
 // cuDNN makes NaN of infinite and of nearly infinite scores. This mirrors `_with_moderate_bias`.
 struct ModerateBias {
   at::Tensor query, bias, sees_no_key;
@@ -38,11 +42,18 @@ struct ModerateBias {
   ModerateBias(const at::Tensor& given_query, const at::Tensor& given) : query(given_query) {
     if (!given.defined()) return;
     const bool is_half = given.dtype() == at::kHalf;
-    const at::Tensor distinct = unexpanded(given), top = distinct.amax(-1, true), distance = top.abs();
-    sees_no_key = top.isneginf();
-    bias = distinct.sub(top.masked_fill(distance.le(0x1p10), 0)).clamp_min_(is_half ? -0x1p15 : -0x1p40).masked_fill_(sees_no_key, 0);
+    const double floor = is_half ? -0x1p15 : -0x1p40;
+    const at::Tensor distinct = unexpanded(given);
+    if (given.dtype() == at::kBool) {
+      sees_no_key = distinct.any(-1, true).logical_not_();
+      bias = additive(distinct.logical_or(sees_no_key), query, floor);
+    } else {
+      const at::Tensor top = distinct.amax(-1, true), distance = top.abs();
+      sees_no_key = top.isneginf();
+      bias = distinct.sub(top.masked_fill(distance.le(0x1p10), 0)).clamp_min_(floor).masked_fill_(sees_no_key, 0);
+      if (!is_half) query = query.clone().masked_fill_(distance.ge(0x1p26), 0);
+    }
     bias = bias.expand({query.size(0), bias.size(1), query.size(2), given.size(3)}).contiguous();
-    if (!is_half) query = query.clone().masked_fill_(distance.ge(0x1p26), 0);
   }
 };
 
@@ -71,7 +82,7 @@ class Attention {
       return {bias_.defined() ? out.masked_fill_(moderate.sees_no_key, 0) : out, results[1].toTensor().flatten(2)};
     }
     const Stack results =
-        kernel == kCpu     ? ATEN("_scaled_dot_product_flash_attention_for_cpu", q, k, v, 0.0, is_causal_, or_none(bias_), scale_)
+        kernel == kCpu     ? ATEN("_scaled_dot_product_flash_attention_for_cpu", q, k, v, 0.0, is_causal_, or_none(added_bias()), scale_)
         : kernel == kFlash ? ATEN("_scaled_dot_product_flash_attention", q, k, v, dropout_, is_causal_, false, scale_)
                            : ATEN("_scaled_dot_product_efficient_attention", q, k, v, or_none(aligned_bias()), true, dropout_, is_causal_, scale_);
     return {results[0].toTensor(), results[1].toTensor().narrow(2, 0, query_.size(2))};
@@ -91,7 +102,7 @@ class Attention {
     Stack grads;
     if (kernel == kCpu) {
       grads = ATEN("_scaled_dot_product_flash_attention_for_cpu_backward", g, q, k, v, o, logsumexp, 0.0,
-                   is_causal_, or_none(bias_), scale_);
+                   is_causal_, or_none(added_bias()), scale_);
     } else if (kernel == kCudnn) {
       const ModerateBias moderate(q, full_bias());
       const auto like_query = [&](const at::Tensor& x) {  // PyTorch finds its plan by the query's strides alone.
@@ -153,7 +164,7 @@ class Attention {
   // With dropout both passes must choose alike, so this looks at no strides on a GPU.
   Kernel choose(Generator::Position random) const {
     const int64_t width = query_.size(3), value_width = value_.size(3);
-    if (bias_.defined() && bias_.dtype() != query_.dtype()) return kMath;
+    if (bias_.defined() && !is_masked() && bias_.dtype() != query_.dtype()) return kMath;
     if (query_.is_cpu()) {
       const bool fits = has_rows() && width == value_width && (!bias_.defined() || bias_.dim() == 2 || bias_.dim() == 4);
       return fits && dropout_ == 0 && scale_ > 0 ? kCpu : kMath;
@@ -179,6 +190,10 @@ class Attention {
            (!is_causal_ || (query_.size(2) == key_.size(2) && !bias_.defined())) &&
            (!bias_.defined() || bias_.dim() < 3 || bias_.size(-3) == 1);
   }
+
+  bool is_masked() const { return bias_.defined() && bias_.dtype() == at::kBool; }
+
+  at::Tensor added_bias() const { return is_masked() ? additive(unexpanded(bias_), query_).expand(bias_.sizes()) : bias_; }
 
   at::Tensor full_bias() const {
     return bias_.defined() ? bias_.expand({query_.size(0), query_.size(1), query_.size(2), key_.size(2)}) : bias_;
@@ -206,7 +221,8 @@ class Attention {
     const int64_t keys = key_.size(2);
     const at::Tensor full = full_bias(), distinct = unexpanded(full);
     const at::Tensor rows =
-        distinct.new_empty({distinct.size(0), distinct.size(1), distinct.size(2), (keys + 7) / 8 * 8}).narrow(3, 0, keys);
+        query_.new_empty({distinct.size(0), distinct.size(1), distinct.size(2), (keys + 7) / 8 * 8}).narrow(3, 0, keys);
+    if (is_masked()) return rows.fill_(-INFINITY).masked_fill_(distinct, 0).expand(full.sizes());
     // The kernel scales by log2(e), which would make the lowest float infinite.
     rows.copy_(distinct.dtype() == at::kHalf ? distinct : distinct.where(distinct.isneginf(), distinct.clamp_min(-0x1p100)));
     return rows.expand(full.sizes());
@@ -223,7 +239,7 @@ class Attention {
 
   std::pair<at::Tensor, at::Tensor> softmax_of_scores() const {
     const at::Tensor scores = widened(query_).mul(scale_).matmul(widened(per_query_head(key_)).mT());
-    if (bias_.defined()) scores.add_(bias_);
+    if (bias_.defined()) scores.add_(added_bias());
     if (is_causal_)
       scores.masked_fill_(scores.new_ones(scores.sizes().slice(2), scores.options().dtype(at::kBool)).triu_(1), -INFINITY);
     const at::Tensor top = scores.amax(-1, true), sees_no_key = top.isneginf();
@@ -277,7 +293,8 @@ inline Stack attention(const Stack& arguments, Generator::Position random) {
     random.offset += OffsetMark::kDeterministic;
   const auto [out, logsumexp] = call.forward(random);
   const auto kept = [&](uint64_t word) {  // On the CPU, so that the backward pass need not wait for it.
-    return arguments[kDropout].toDouble() > 0 ? at::Tensor(at::detail::empty_cpu({}, at::kLong)).fill_(int64_t(word)) : at::Tensor();
+    if (arguments[kDropout].toDouble() > 0) return at::Tensor(at::detail::empty_cpu({}, at::kLong)).fill_(int64_t(word));
+    return out.new_empty({}, out.options().dtype(at::kLong));  // Nothing reads it, but torch.compile saves it.
   };
   return {call.laid_out(out), logsumexp.contiguous(), at::Tensor(), at::Tensor(), arguments[kQuery].toTensor().size(2),
           arguments[kKey].toTensor().size(2), kept(random.seed), kept(random.offset), at::Tensor()};

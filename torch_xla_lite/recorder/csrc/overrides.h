@@ -159,6 +159,18 @@ inline int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, 
   return int64_t(fused ? at::SDPBackend::overrideable : at::SDPBackend::math);
 }
 
+// The composite would turn a boolean mask into a bias, in every layer. Our fused op takes it as it
+// is, and needs less care for a mask than for a bias of any size.
+inline bool passes_its_mask_on(c10::ArrayRef<c10::IValue> arguments) {
+  enum { kQuery, kKey, kValue, kMask, kDropout, kIsCausal, kScale, kGrouped };
+  const auto tensor = [&](size_t i) -> const at::Tensor& { return arguments[i].toTensor(); };
+  if (!arguments[kMask].isTensor() || !tensor(kMask).defined() || tensor(kMask).dtype() != at::kBool || tensor(kMask).is_nested()) return false;
+  for (size_t i : {kQuery, kKey, kValue, kMask})
+    if (tensor(i).device().type() != kDeviceType || (i != kMask && tensor(i).dtype() != tensor(kQuery).dtype())) return false;
+  return choose_attention(tensor(kQuery), tensor(kKey), tensor(kValue), tensor(kMask), 0, arguments[kIsCausal].toBool(), {},
+                          arguments[kGrouped].toBool()) == int64_t(at::SDPBackend::overrideable);
+}
+
 // The fused op keeps its output for backward. Where the CPU does not fuse, it lets that be written.
 inline void attention(const c10::OperatorHandle& op, Stack* stack) {
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
@@ -169,7 +181,14 @@ inline void attention(const c10::OperatorHandle& op, Stack* stack) {
     cpu_fuses = cpu_fuses && !x.is_nested() && x.dim() == 4 && x.sym_stride(3) == 1 &&
                 x.sym_size(3) == query.sym_size(3);
   }
-  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);  // The shared composite.
+  if (passes_its_mask_on(arguments)) {
+    const Stack results = ATEN("_scaled_dot_product_fused_attention_overrideable", arguments[0], arguments[1], arguments[2], mask, dropout,
+                               arguments[5], false, arguments[6]);
+    torch::jit::drop(*stack, arguments.size());
+    stack->push_back(results[0]);
+  } else {
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);  // The shared composite.
+  }
   const at::Tensor output = stack->back().toTensor();
   if (!cpu_fuses && output.requires_grad()) stack->back() = output.clone();
 }

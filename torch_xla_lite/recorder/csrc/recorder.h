@@ -147,8 +147,8 @@ class Recording {
     if (capturing() || !(runs_ || plan->signature.is_integral || may_fail(*plan))) return true;
     gather_operands();
     if (runs_ && !run_on_kernels()) return false;
-    if (!runs_ && !passes_on_host(*plan, operands_)) check_shadows(*plan, call_, arguments_, operands_), tape_.is_unchecked = true;
-    shadows_ = run_on_shadows(*plan, operands_, places_);
+    if (!runs_ && !passes_on_host(*plan, operands_, &shadows_)) check_shadows(*plan, call_, arguments_, operands_), tape_.is_unchecked = true;
+    if (!plan->body) shadows_ = run_on_shadows(*plan, operands_, places_);
     return true;
   }
 

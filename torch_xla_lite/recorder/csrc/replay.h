@@ -6,7 +6,7 @@
 
 namespace xla_lite {
 
-inline bool passes_on_host(const Plan& plan, const Operands& operands);
+inline bool passes_on_host(const Plan& plan, const Operands& operands, std::optional<Storages>* shadows = nullptr);
 
 class Replay {
  public:
@@ -84,7 +84,7 @@ class Replay {
   }
 
   // Follows the shadows of the inputs, which `known` has by slot, to the calls that check them.
-  bool passes_on_host(std::vector<Source> known) const {
+  bool passes_on_host(std::vector<Source>& known) const {
     for (const auto& [at, plan] : steps_) {
       if (!plan) continue;
       const bool computes = has_integral_results(*plan) && plan->targets.empty();
@@ -150,8 +150,9 @@ class Replay {
   size_t next_ = 0;
 };
 
-// Whether the host can tell that none of the call's checks will fail.
-inline bool passes_on_host(const Plan& plan, const Operands& operands) {
+// Whether the host can tell that none of the call's checks will fail. For a captured graph it has then
+// worked out the `shadows` of some results, such as the indices that its backward graph checks again.
+inline bool passes_on_host(const Plan& plan, const Operands& operands, std::optional<Storages>* shadows) {
   if (!keeps_shadows || !may_fail(plan)) return true;
   const PlainKernels plain(c10::kCPU);
   if (!plan.body)
@@ -171,7 +172,12 @@ inline bool passes_on_host(const Plan& plan, const Operands& operands) {
       make_tensor(copy, layout, 0).copy_(make_tensor(given.shadow, viewed, given.offset));
     }
   }
-  return replay.passes_on_host(std::move(known));
+  if (!replay.passes_on_host(known)) return false;
+  if (!shadows) return true;
+  for (int64_t input : replay.inputs) known[input] = {};  // Their shadows belong to the operands.
+  Storages& results = shadows->emplace();
+  for (int64_t word : plan.body->results) results.push_back(word == Operand::kNoSlot ? c10::Storage() : known[word / 2].shadow);
+  return true;
 }
 
 inline Outcome run_captured(const Plan& plan, const Operands& operands) {
