@@ -1,6 +1,7 @@
 """What a worker does with one model in one mode: warm up, park, then time."""
 
 import gc
+import itertools
 import statistics
 import sys
 import time
@@ -21,6 +22,7 @@ from .modes import MODES, Backend, XlaLite
 
 SAMPLES = 5
 _MEMORY_STEPS = 3
+_LONGEST_LEAD = 4  # In steps, of the host over the device.
 _MOST_SETTLING_BLOCKS = 4
 _MOST_ATTEMPTS = 3
 
@@ -68,18 +70,40 @@ def block_steps(step: Callable[[], object], seconds: float, backend: Backend) ->
     return max(2, round(seconds / SAMPLES / estimate))
 
 
-def attempt_samples(
-    step: Callable[[], object], steps: int, backend: Backend
-) -> Iterator[list[float]]:
+def time_running_blocks(step: Callable[[], object], steps: int, backend: Backend) -> list[float]:
+    """Seconds a step in each block of one unbroken loop, whose steps upload or read.
+
+    Such a host is at most a few steps ahead. The first block gains that lead, so it is charged with
+    the wait at the end, and the blocks add up to the whole time.
+    """
+    marks = [time.perf_counter()]
+    for _ in range(SAMPLES):
+        for _ in range(steps):
+            step()
+        marks.append(time.perf_counter())
+    backend.wait()
+    marks[0] -= time.perf_counter() - marks[-1]
+    return [(end - start) / steps for start, end in itertools.pairwise(marks)]
+
+
+def attempts_at(sample: Callable[[], list[float]]) -> Iterator[list[float]]:
     """Measures again while the machine is busy. If it stays so, the last samples will show it."""
     for _ in range(_MOST_ATTEMPTS):
-        yield (samples := [time_block(step, steps, backend) for _ in range(SAMPLES)])
+        yield (samples := sample())
         if not is_noisy(samples):
             return
 
 
 def time_samples(step: Callable[[], object], steps: int, backend: Backend) -> list[float]:
-    return list(attempt_samples(step, steps, backend))[-1]
+    *_, samples = attempts_at(lambda: [time_block(step, steps, backend) for _ in range(SAMPLES)])
+    return samples
+
+
+def await_the_policy(step: Callable[[], object], seconds: float, backend: Backend) -> None:
+    """Runs until the default policy has compiled in the background, if it does so in time."""
+    deadline = time.monotonic() + seconds
+    while not backend.counters().executions and time.monotonic() < deadline:
+        time_block(step, 1, backend)
 
 
 def measure(
@@ -93,14 +117,16 @@ def measure(
         durations.append(time_block(loop.step, 1, backend))
         if task == "train" or index == CHECKED_STEPS - 1:
             values += loop.sample()
+    if MODES[mode].is_ours:
+        await_the_policy(loop.step, MODELS[model].policy_seconds.get(task, 0), backend)
     settle(loop.step, backend)
     gc.collect()
     yield Warm(values, backend.release_memory())
 
     time_block(loop.step, 1, backend)  # Takes back the released memory.
-    steps = block_steps(loop.step, seconds, backend)
+    steps = max(block_steps(loop.step, seconds, backend), _LONGEST_LEAD * (task == "train"))
     before, ops_before = backend.counters(), _ops(backend)
-    attempts = list(attempt_samples(loop.step, steps, backend))
+    attempts = list(attempts_at(lambda: time_running_blocks(loop.step, steps, backend)))
     samples = attempts[-1]
     peak, timed = backend.peak_bytes(), backend.counters()
     ops = _ops(backend) - ops_before

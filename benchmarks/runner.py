@@ -97,8 +97,10 @@ class Runner:
     def start(self, case: Case) -> Worker:
         hardware = self.context["device"]
         call = functools.partial(measure, case.model, case.task, case.mode, hardware, self.seconds)
-        # These are the default's warm steps, with no wait for a compile in the background.
-        return Worker(call, hardware, {"XLA_LITE_COMPILE_AFTER": "2", **case.env}, self.timeout_s)
+        # With 2, these are the default's warm steps, with no wait for a compile in the background.
+        is_default = case.task in MODELS[case.model].policy_seconds
+        policy = {"XLA_LITE_COMPILE_AFTER": "" if is_default else "2"}
+        return Worker(call, hardware, policy | case.env, self.timeout_s)
 
     def _admit(self, wave: list[_Member], waiting: list[Case]) -> None:
         """A parked process frees its core and some memory, so others may join while it waits."""

@@ -1,5 +1,8 @@
 """Sequence models in torch.nn: a GPT, an LSTM, and a long encoder in float32."""
 
+import math
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -15,9 +18,23 @@ def _next_words(vocabulary: int, batch: int, length: int) -> Batch:
     return {"tokens": text[:, :-1].contiguous(), "labels": text[:, 1:].contiguous()}
 
 
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def _fused_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+
+
+def _written_out_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    scores = query @ key.mT / math.sqrt(_HEAD_WIDTH)
+    future = torch.ones(scores.shape[2:], dtype=torch.bool, device=scores.device).triu(1)
+    return scores.masked_fill(future, -math.inf).softmax(-1) @ value
+
+
 class GptLayer(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, attend: Attention) -> None:
         super().__init__()
+        self.attend = attend
         self.project_in = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.project_out = nn.Linear(width, width)
         self.feed_forward = nn.Sequential(
@@ -32,17 +49,26 @@ class GptLayer(nn.Module):
             part.unflatten(-1, (-1, _HEAD_WIDTH)).transpose(1, 2)
             for part in self.project_in(x).chunk(3, dim=-1)
         )
-        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        attended = self.attend(query, key, value)
         x = x + self.project_out(attended.transpose(1, 2).flatten(2))
         return x + self.feed_forward(x)
 
 
 class Gpt(nn.Module):
-    def __init__(self, layers: int, width: int, vocabulary: int, length: int) -> None:
+    def __init__(
+        self,
+        layers: int,
+        width: int,
+        vocabulary: int,
+        length: int,
+        attend: Attention = _fused_attention,
+    ) -> None:
         super().__init__()
         self.words = nn.Embedding(vocabulary, width)
         self.positions = nn.Embedding(length, width)
-        self.layers = nn.Sequential(*(GptLayer(width) for _ in range(layers)), nn.LayerNorm(width))
+        self.layers = nn.Sequential(
+            *(GptLayer(width, attend) for _ in range(layers)), nn.LayerNorm(width)
+        )
         for table in (self.words, self.positions):
             nn.init.normal_(table.weight, std=0.02)
 
@@ -52,10 +78,10 @@ class Gpt(nn.Module):
         return F.linear(hidden, self.words.weight)
 
 
-def gpt(large: bool) -> Workload:
+def gpt(large: bool, attend: Attention = _fused_attention) -> Workload:
     layers, width, vocabulary = (12, 768, 50_257) if large else (4, 128, 2048)
     batch, length = (8, 1024) if large else (4, 128)
-    module = Gpt(layers, width, vocabulary, length)
+    module = Gpt(layers, width, vocabulary, length, attend)
     return Workload(
         module,
         lambda: _next_words(vocabulary, batch, length),
@@ -64,6 +90,10 @@ def gpt(large: bool) -> Workload:
         clip_and_schedule=True,
         work=language_work(module, module.words.weight, batch * length, layers * width * length),
     )
+
+
+def gpt_written_out(large: bool) -> Workload:
+    return gpt(large, _written_out_attention)
 
 
 class Lstm(nn.Module):

@@ -18,8 +18,8 @@ class QuickDraws(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op not in _DRAWS or args[0].numel() <= _PERIOD or not args[0].is_contiguous():
             return op(*args, **kwargs or {})
-        first, *others = args[0].view(-1).split(_PERIOD)
-        op(first, *args[1:], **kwargs or {})
-        for part in others:
-            part.copy_(first[: len(part)])
+        values, whole = args[0].view(-1), args[0].numel() // _PERIOD * _PERIOD
+        first = op(values[:_PERIOD], *args[1:], **kwargs or {})
+        values[_PERIOD:whole].view(-1, _PERIOD).copy_(first)
+        values[whole:].copy_(first[: len(values) - whole])
         return args[0]
