@@ -1,18 +1,21 @@
 """Products of matrices in groups whose sizes are data, as in a mixture of experts.
 
 Each group is padded to whole tiles, so one batched product of a fixed shape serves any sizes, for
-at most twice the arithmetic. On a CPU, `lax.ragged_dot` multiplies each row by every matrix.
+at most twice the arithmetic. On a CPU, `lax.ragged_dot` multiplies each row by every matrix. On a
+GPU, PyTorch has a kernel for bfloat16 that needs no padding.
 """
 
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from .context import check, current
+from .context import check, compute_capability, current
 from .matmul import product
 from .promotion import opmath
 from .registry import lowering
+
+_ALIGNMENT, _MOST_GROUPS = 8, 1024  # Of PyTorch's kernel.
 
 
 class _Tiling(NamedTuple):
@@ -23,15 +26,19 @@ class _Tiling(NamedTuple):
     places: Array  # The place of each row, counted through all tiles.
 
 
+def _ends(offsets: Array, count: int) -> Array:
+    ends = jnp.minimum(offsets, count)
+    message = "grouped_mm: offsets must not be negative or decrease, but got {value}"
+    check(jnp.diff(ends, prepend=0) >= 0, RuntimeError, message, offsets)
+    return lax.cummax(jnp.maximum(ends, 0))
+
+
 def _tiling(offsets: Array, count: int) -> _Tiling:
     groups = offsets.size
     size = -(-count // groups)
     tiles = min(count, (count + groups * (size - 1)) // size)
-    ends = jnp.minimum(offsets, count)
-    lengths = jnp.diff(ends, prepend=0)
-    message = "grouped_mm: offsets must not be negative or decrease, but got {value}"
-    check(lengths >= 0, RuntimeError, message, offsets)
-    padding = -lengths % size
+    ends = _ends(offsets, count)
+    padding = -jnp.diff(ends, prepend=0) % size
     shifts = jnp.cumsum(padding) - padding
 
     row = jnp.arange(count, dtype=jnp.int32)
@@ -49,6 +56,8 @@ def _take(x: Array, rows: Array, padding: int = 0) -> Array:
 def _by_rows(a: Array, b: Array, offsets: Array) -> Array:
     """Each group of `a`'s rows times its own matrix of `b`."""
     tiling = _tiling(offsets, a.shape[0])
+    # Or XLA would keep the forward pass's copies of the matrices for the backward pass.
+    a, b = lax.optimization_barrier((a, b))
     tiles = product(_take(a, tiling.rows), b.at[tiling.groups].get(mode="clip"), a.dtype)
     return _take(tiles.reshape(-1, b.shape[2]), tiling.places)
 
@@ -62,7 +71,31 @@ def _by_inner(a: Array, b: Array, offsets: Array) -> Array:
     return jnp.zeros(current().out.shape, tiles.dtype).at[tiling.groups].add(tiles, mode="drop")
 
 
-@lowering("_grouped_mm", precondition="groups")
+def _prefers_aten(a: Any, b: Any, offsets: Any, bias: None, out_dtype: Any) -> bool:
+    """That kernel takes groups of any size only along a dimension that is not the innermost."""
+    call = current()
+    if offsets is None or out_dtype or a.dtype != jnp.bfloat16 or a.ndim != 2 or 1 in a.shape:
+        return False
+    of_a, of_b = call.strides["self"], call.strides["mat2"]
+    lies_right = of_a[1] == 1 < of_a[0] if b.ndim == 3 else of_a[0] == of_b[1] == 1 < of_a[1]
+    sizes = (a.shape[1], b.shape[2]) if b.ndim == 3 else (a.shape[0], b.shape[1])
+    is_aligned = not any(size % _ALIGNMENT for size in sizes) and min(of_b) > 0
+    is_served = call.platform == "cuda" and compute_capability() == 9
+    return (
+        is_served
+        and lies_right
+        and is_aligned
+        and a.size * b.size > 0 < offsets.size < _MOST_GROUPS
+    )
+
+
+def _guards_aten(a: Array, b: Array, offsets: Array, *_: Any) -> dict[str, Array]:
+    return {"offs": _ends(offsets, a.shape[0] if b.ndim == 3 else min(a.shape[1], b.shape[0]))}
+
+
+@lowering(
+    "_grouped_mm", precondition="groups", prefers_aten=_prefers_aten, guards_aten=_guards_aten
+)
 def grouped_mm(self: Array, mat2: Array, offs: Array | None, bias: None, out_dtype: Any) -> Array:
     if offs is None:
         return product(self, mat2, self.dtype)

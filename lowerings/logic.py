@@ -10,6 +10,7 @@ from .context import check, current
 from .exactness import unfenced
 from .promotion import Operand, cast, elementwise, predicate
 from .registry import lowering
+from .written_out import HIDING_FILLS
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     predicate(f"{_name}.Tensor")(getattr(operator, _name))
@@ -65,7 +66,7 @@ def where(condition: Array, self: Operand, other: Operand) -> Array:
 
 
 @lowering("masked_fill.Tensor")
-@lowering("masked_fill.Scalar", dynamic=("value",))
+@lowering("masked_fill.Scalar", dynamic=("value",), constants=(0, *HIDING_FILLS))
 def masked_fill(self: Array, mask: Array, value: Operand) -> Array:
     return where(mask, value, self)
 

@@ -54,7 +54,7 @@ def _is_class(x: Array, classes: Array) -> Array:
 
 def _at_class(x: Array, classes: Array) -> Array:
     axis = min(1, x.ndim - 1)
-    if current().platform == "cpu":
+    if current().platform != "tpu":
         return Selection.along(x.shape, axis, classes).read(x)
     return jnp.where(_is_class(x, classes), x, 0).sum(axis, keepdims=True)
 

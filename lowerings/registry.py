@@ -42,6 +42,8 @@ class Lowering:
             "by_kernel" says that CUDA's raises by itself.
         prefers_aten: picks the calls for which XLA calls PyTorch's kernel, where there is one. It
             is called like `accepts`.
+        guards_aten: before such a call, makes the checks and gives operands that no assertion in
+            the kernel can fail on, by name. It is called like the function.
         differs_on_cuda: CUDA's kernel gives other shapes, dtypes or strides than the CPU's.
     """
 
@@ -62,6 +64,7 @@ class Lowering:
     stand_in: str | None = None
     precondition: str | None = None
     prefers_aten: Callable[..., bool] | None = None
+    guards_aten: Callable[..., dict[str, Any]] | None = None
     differs_on_cuda: bool = False
 
     def __post_init__(self) -> None:

@@ -52,7 +52,8 @@ def hlo(*tensors: torch.Tensor, optimized: bool = False, platform: str | None = 
             f"XLA can optimize only for {backend.platform()} here, not for {platform}."
         )
     graph, tape = _pending(tensors)
-    function = GraphFunction(graph, tape, Target(platform or backend.platform(), config.checks))
+    target = Target(platform or backend.platform(), config.checks, exact=config.exact)
+    function = GraphFunction(graph, tape, target)
 
     def text() -> str:
         if platform is not None and not optimized:

@@ -1,10 +1,11 @@
-"""XLA calls PyTorch's attention kernels. A GPU does so by itself, and here a CPU does too."""
+"""XLA calls some of PyTorch's kernels. A GPU does so by itself, and here a CPU does too."""
 
 from dataclasses import replace
 
 import pytest
 import torch
-from oracle import DEVICE, assert_close, counting
+from differentiation import randn, with_gradients
+from oracle import DEVICE, assert_close, assert_same, counting
 from torch.nn import functional
 
 import torch_xla_lite as xl
@@ -12,6 +13,37 @@ from torch_xla_lite.compiler import host_integers
 from torch_xla_lite.planner import custom_calls, tables
 from torch_xla_lite.runtime.runners import pytorch, xla
 from torch_xla_lite.runtime.state import runtime
+
+library = torch.library.Library("test_custom_calls", "DEF")
+ops = torch.ops.test_custom_calls
+
+
+def define(schema, kernel, fake=None):
+    name = library.define(schema)
+    library.impl(name, kernel, "CPU")
+    library.impl(name, kernel, "CUDA")
+    if fake:
+        torch.library.register_fake(f"test_custom_calls::{name}", fake, lib=library)
+
+
+def roots(x, shift, mode):
+    if mode == "strict" and (x < 0).any():
+        raise ValueError("a negative number")
+    return x.sqrt() + shift, x.argmax(0)
+
+
+def some(x):
+    return x.new_empty(torch.library.get_ctx().new_dynamic_size())
+
+
+define(
+    "roots(Tensor x, float shift, str mode) -> (Tensor, Tensor)",
+    roots,
+    lambda x, *_: (x, x.argmax(0)),
+)
+define("noisy(Tensor x) -> Tensor", torch.rand_like, torch.empty_like)
+define("positives(Tensor x) -> Tensor", lambda x: x[x > 0], some)
+define("undeclared(Tensor x) -> Tensor", lambda x: x[x > 0])
 
 
 @pytest.fixture
@@ -75,3 +107,95 @@ def test_the_host_knows_each_calls_seed_and_sizes(emitted, compiled, monkeypatch
             xl.sync(wait=True)
     assert x.grad.isfinite().all() and len(emitted) == 2 and origins and all(origins)
     assert added.downloads == 0 or xl.platform() == "cpu"  # There XLA calls from other threads.
+
+
+@pytest.mark.parametrize("compile_after", [1, 1000])
+@pytest.mark.parametrize("sizes", [(24, 8, 16), (16, 16, 16)], ids=["oblong", "square"])
+def test_groups_of_any_size_reach_no_assertion(emitted, sizes, compile_after):
+    xl.config.compile_after = compile_after
+    rows, inner, columns = sizes
+    a, b = randn(rows, inner).bfloat16(), randn(4, inner, columns).bfloat16()
+    for ends in [(3, 3, 10, rows), (0, 0, 0, rows), (1, 2, 3, 99)]:
+        offsets = torch.tensor(ends, dtype=torch.int32)
+        multiply = with_gradients(
+            lambda a, b, x: functional.grouped_mm(a, b, offs=x), a, b, offsets
+        )
+        assert_same(multiply)
+    assert bool(emitted) == (compile_after == 1)
+    if compile_after == 1:
+        falling = torch.tensor([5.0, 2, 9, rows]).to(DEVICE).int()
+        with pytest.raises(RuntimeError, match="decrease, but got 2"):
+            functional.grouped_mm(a.to(DEVICE), b.to(DEVICE), offs=falling).cpu()
+
+
+@pytest.mark.parametrize("compile_after", [1, 2])
+def test_a_librarys_op_cuts_only_when_it_is_new(emitted, compile_after):
+    xl.config.compile_after, xl.config.fallback = compile_after, "allow"
+
+    def step(x):
+        y, places = ops.roots((x + 1).t()[1:], compile_after / 4, "lax")
+        return (y.sum(0) * places).cpu()
+
+    batches = torch.rand(7, 3, 5)
+    for x in batches[:4]:
+        assert_close(step(x.to(DEVICE)), step(x))
+    with counting() as added:
+        for x in batches[4:]:
+            assert_close(step(x.to(DEVICE)), step(x))
+    assert (added.executions, added.compiles, added.eager_runs) == (3, 0, 0)
+    assert added.fallbacks == {"test_custom_calls::roots": 3}
+
+
+def test_equal_calls_of_a_librarys_op_are_not_merged(emitted):
+    xl.config.fallback = "allow"
+    x = torch.ones(50).to(DEVICE)
+    ops.noisy(x)
+    with counting() as added:
+        assert (ops.noisy(x) - ops.noisy(x)).abs().sum().item() > 1
+    assert added.executions == 1 and emitted
+
+
+@pytest.mark.parametrize("op", [ops.positives, ops.undeclared])
+def test_shapes_that_may_depend_on_values_keep_an_op_out_of_programs(emitted, op):
+    xl.config.fallback = "allow"
+    for x in torch.tensor([[1.0, 2, -3], [4, 5, -6], [7, -8, -9]]):
+        assert_close(op(x.to(DEVICE) * 2), op(x * 2))
+    assert not emitted
+
+
+def test_a_librarys_exception_leaves_the_step_undone(emitted, caplog):
+    xl.config.fallback = "allow"
+    weight = torch.ones(2, 3).to(DEVICE).requires_grad_()
+    optimizer = torch.optim.Adam([weight], 0.1)
+
+    def step(sign):
+        (weight * ops.roots(weight.detach() * sign, 0.0, "strict")[0]).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for _ in range(3):
+        step(2.0)
+    before = weight.detach().cpu()
+    with pytest.raises(RuntimeError, match=r"test_custom_calls\.roots: its kernel raised"):
+        for sign in (-2.0, 2.0):
+            step(sign)
+    assert "a negative number" in caplog.text
+    assert torch.equal(weight.cpu(), before) and optimizer.state[weight]["step"] == 3
+
+
+@pytest.mark.skipif(xl.platform() != "cuda", reason="Triton needs a GPU")
+def test_a_triton_kernel_that_is_registered_as_an_op():
+    from cube_kernel import cube
+
+    xl.config.fallback = "allow"
+
+    def kernel(x):
+        cube[(1,)](x, y := torch.empty_like(x))
+        return y
+
+    library.impl(library.define("cube(Tensor x) -> Tensor"), kernel, "CUDA")
+    torch.library.register_fake("test_custom_calls::cube", torch.empty_like, lib=library)
+    for x in torch.randn(3, 64):
+        with counting() as added:
+            assert_close(ops.cube(x.to(DEVICE) + 1).sin(), (x + 1).pow(3).sin())
+    assert added.executions == 1

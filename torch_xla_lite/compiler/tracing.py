@@ -27,6 +27,7 @@ from ..lowerings.context import Check
 from ..lowerings.promotion import cast
 from ..support.jax_internals import weakly_typed
 from . import views
+from .fusion import fuse
 from .predication import Predicates
 
 
@@ -85,7 +86,7 @@ class Trace:
         self.values: list[Any] = []
         self.checks: list[tuple[int, Check]] = []
         self._predicates = Predicates(graph, self.checks) if predicated else None
-        for index, node in enumerate(graph.nodes):
+        for index, node in enumerate(fuse(graph, environment.offset, target).nodes):
             self.values.append(self._trace(node, [self.values[i] for i in node.operands]))
             if interceptions and index in interceptions:
                 self.values[index] = interceptions[index](self)

@@ -1,6 +1,7 @@
 """The fallback: runs an op's own kernel on copies, and carries back results and mutations.
 
-It runs at its call, since a kernel may raise, or give shapes that depend on values.
+It runs at its call, since a kernel may raise, or give shapes that depend on values. On a GPU,
+library_calls.py takes over the calls that repeat and do not.
 """
 
 import warnings
@@ -20,7 +21,7 @@ from ..support.locations import user_location
 from ..support.patches.device_names import real_cuda
 from ..support.settings import config
 from ..support.torch_internals import OpOverload, is_written, schema_of, storage_identity
-from . import generators, transfers
+from . import generators, library_calls, transfers
 from .transfers import DEVICE, on_device
 
 # The schemas of the batch norm ops do not say that they write these.
@@ -52,9 +53,10 @@ def admit(name: str, device: torch.device = _CPU) -> None:
     totals.fallbacks[name] += 1
     if config.fallback == "warn" and name not in _warned:
         _warned.add(name)
+        calls = "Each call" if device == _CPU else "A call that is new, or that writes in place,"
         warnings.warn_explicit(
-            f"xla_lite runs {name} {where}, as it has no lowering for these arguments. Each "
-            "call cuts the program and copies its tensors. xl.register_lowering can supply one; "
+            f"xla_lite runs {name} {where}, as it has no lowering for these arguments. {calls} "
+            "cuts the program and copies its tensors. xl.register_lowering can supply one; "
             "XLA_LITE_FALLBACK=allow silences this.",
             UserWarning,
             *user_location(),
@@ -65,21 +67,21 @@ class _Copies:
     """Twins of our tensors on one of PyTorch's devices, with the same strides and aliasing."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._storages: dict[int, torch.Tensor] = {}
         self._bases: dict[int, torch.Tensor] = {}
 
     def twin_of(self, value: Any) -> Any:
         if isinstance(value, torch.device) and value.type == DEVICE:
-            return self._device
+            return self.device
         if not on_device(value):
             return value
         if value.numel() == 0:
-            return value.new_empty_strided(value.shape, value.stride(), device=self._device)
+            return value.new_empty_strided(value.shape, value.stride(), device=self.device)
         identity = storage_identity(value)
         if identity not in self._storages:
             whole = torch.empty(0, dtype=torch.uint8, device=DEVICE).set_(value.untyped_storage())
-            self._storages[identity] = storage = whole.to(self._device)
+            self._storages[identity] = storage = whole.to(self.device)
             self._bases[storage_identity(storage)] = value
         return transfers.view_like(self._storages[identity], value.storage_offset(), value)
 
@@ -127,7 +129,11 @@ def run(op: OpOverload, arguments: dict[str, Any]) -> Any:
     schema, devices = schema_of(op), _devices_for(op.name())
     admit(op.name(), devices[0])
     with timed("fallback"), observed("fallback", op.name()):
+        if recorded := library_calls.record(op, arguments):
+            return tuple(recorded) if len(schema.returns) > 1 else recorded[0]
         copies, given, results = _call(op, arguments, devices)
+        if copies.device == backend.hardware():
+            library_calls.note(op, arguments, results)
 
         originals = {}
         for name in (a.name for a in schema.arguments if is_written(a) or a.name in _UNDECLARED):

@@ -25,6 +25,7 @@ from . import (
     autocast,
     fallback,
     handlers,
+    library_calls,
     module,
     observers,
     second_derivatives,
@@ -137,4 +138,5 @@ def register() -> None:
     autocast.register()
     sparse.register()
     observers.register()
+    library_calls.register()
     second_derivatives.register()

@@ -59,7 +59,8 @@ def start() -> None:
         _send_bound()
         steps.register()
         runtime.worker.start()
-        for name in ("compile_after", "buckets", "donate", "checks", "cache_dir", "cache_size"):
+        of_programs = "donate", "checks", "exact"
+        for name in ("compile_after", "buckets", *of_programs, "cache_dir", "cache_size"):
             settings.watchers[name] = _configure_runners
         _configure_runners()
         atexit.register(runtime.cuts.shut_down)

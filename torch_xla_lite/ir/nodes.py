@@ -1,11 +1,11 @@
 """The nodes of the IR. A graph lists them in the order recorded, and operands are list indices."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ..lowerings.context import Check
+from ..lowerings.context import Check, Settings
 from ..support.locations import Location
 from .layout import Layout
 
@@ -18,6 +18,7 @@ class Target:
     checks: bool
     portable: bool = False
     calls_aten: bool = False  # Whether it may hold custom calls to PyTorch's kernels.
+    exact: bool = True  # Whether every op keeps its own rounding.
 
 
 class Kernel(ABC):
@@ -34,6 +35,7 @@ class Kernel(ABC):
         has_checks: whether it can fail for its operands' values.
         is_deterministic: whether it was called in PyTorch's deterministic mode.
         is_aten: whether it means what PyTorch's own kernel for the op does.
+        settings: for one that is, PyTorch's at its call.
         twin: for one that is no ATen op, what the first tier calls on PyTorch's own tensors.
     """
 
@@ -47,6 +49,7 @@ class Kernel(ABC):
     has_checks: bool = False
     is_deterministic: bool = False
     is_aten: bool = False
+    settings: Settings
     twin: Callable[..., Sequence[Any]] | None = None
 
     @abstractmethod
@@ -69,6 +72,10 @@ class Kernel(ABC):
     def is_harmless(self) -> bool:
         """Whether it ends, and does nothing but give its results, whatever its operands hold."""
         return self.is_aten
+
+    def arguments(self, operands: Sequence[Any]) -> Mapping[str, Any]:
+        """Of an ATen op, by name, with these in the place of its operands."""
+        raise NotImplementedError(f"{self.name} is no ATen op")
 
     def format_arguments(self, operands: Sequence[str]) -> str:
         return ", ".join(operands)

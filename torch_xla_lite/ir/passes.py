@@ -23,7 +23,7 @@ def graph_pass(function: Callable[Arguments, Graph]) -> Callable[Arguments, Grap
     return run
 
 
-def _needed(graph: Graph) -> set[int]:
+def needed_nodes(graph: Graph) -> set[int]:
     needed = {*graph.effects, *(index for history in graph.outputs for index in history)}
     for index in reversed(range(len(graph.nodes))):
         if index in needed:
@@ -37,13 +37,13 @@ def keep_checks(graph: Graph) -> Graph:
     checked = {i for i, x in enumerate(graph.nodes) if isinstance(x, Call) and x.kernel.has_checks}
     if not checked or not config.checks:
         return graph
-    return replace(graph, effects=sorted([*graph.effects, *checked - _needed(graph)]))
+    return replace(graph, effects=sorted([*graph.effects, *checked - needed_nodes(graph)]))
 
 
 @graph_pass
 def eliminate_dead_code(graph: Graph) -> Graph:
     """Drops the nodes that no output or effect needs, or has ever held."""
-    needed = _needed(graph)
+    needed = needed_nodes(graph)
     renumbered = {old: new for new, old in enumerate(sorted(needed))}
     nodes: list[Node] = []
     for node in map(graph.nodes.__getitem__, renumbered):

@@ -26,7 +26,7 @@ from .call import OpCall
 def emit(
     call: OpCall, operands: Sequence[Any], results: Sequence[Layout | None], random_state: Any
 ) -> list[Any]:
-    """For a functional op that returns no lists.
+    """For a functional op.
 
     An op with dropout keeps its seed and offset for its gradient, as tensors of one integer.
     """
@@ -37,7 +37,8 @@ def emit(
     tensors = [x for x, kind in zip(operands, call.operands, strict=True) if _is_tensor(kind)]
     positions = [i for i, layout in enumerate(results) if layout and not _is_seed(layout)]
     kernels_own = [x for x in results if x and not _is_seed(x)]
-    layouts = _common_order([*(tensor.layout for tensor in call.tensors), *kernels_own])
+    layouts = [*(tensor.layout for tensor in call.tensors), *kernels_own]
+    layouts = _without_gaps(layouts, in_one_order="dropout_p" in call.arguments)
     given, returned = layouts[: len(tensors)], layouts[len(tensors) :]
     seeds = [i for i, x in enumerate(given) if _is_seed(x) and call.arguments.get("dropout_p")]
     numbers = [*_scalars(call, operands), *(random_state or ()), *(tensors[i] for i in seeds)]
@@ -118,11 +119,8 @@ def _distinct(layout: Layout) -> Layout:
     return replace(layout, shape=tuple(n if stride else min(n, 1) for n, stride in steps))
 
 
-def _common_order(layouts: Sequence[Layout]) -> list[Layout]:
-    """Without gaps, and tensors of one shape in the order of the first, which spares transposes.
-
-    Expanded dimensions stay so.
-    """
+def _without_gaps(layouts: Sequence[Layout], in_one_order: bool) -> list[Layout]:
+    """Expanded dimensions stay so. Giving the tensors of one shape one order spares transposes."""
     first: dict[tuple[int, ...], Layout] = {}
     found = []
     for layout in layouts:
@@ -131,8 +129,10 @@ def _common_order(layouts: Sequence[Layout]) -> list[Layout]:
             strides = tuple(
                 new * bool(old) for old, new in zip(layout.strides, dense.strides, strict=True)
             )
-        else:
+        elif in_one_order:
             strides = first.setdefault(layout.shape, layout.dense()).strides
+        else:
+            strides = layout.dense().strides
         found.append(Layout(layout.dtype, layout.shape, strides))
     return found
 

@@ -3,7 +3,7 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -167,10 +167,13 @@ class AtenCall:
 
     call: OpCall
 
+    def arguments(self, operands: Sequence[Any]) -> Mapping[str, Any]:
+        return self.call.with_operands(operands).arguments
+
     def format_arguments(self, operands: Sequence[str]) -> str:
         shown = []
         names = [_Name(name) for name in operands]
-        named = self.call.with_operands(names).arguments
+        named = self.arguments(names)
         for argument in schema_of(self.call.op).arguments:
             value = named[argument.name]
             if not argument.has_default_value():
@@ -211,7 +214,7 @@ class LoweredKernel(AtenCall, JaxKernel):
             for name, value in call.arguments.items()
             if isinstance(value, TensorOperand)
         }
-        owners = [
+        self._owners = owners = [
             name
             for name, value in call.arguments.items()
             for leaf in leaves(value)
@@ -229,20 +232,20 @@ class LoweredKernel(AtenCall, JaxKernel):
         return target.calls_aten and bool(self.call.arguments.get("dropout_p"))
 
     def compute(self, operands: Sequence[Any], target: Target) -> Any:
-        prefers_aten = tables.facts(self.call.name).prefers_aten
+        facts, call = tables.facts(self.call.name), _for_lowering(self.call, operands)
         may_call = target.calls_aten and not self._by_user
-        if may_call and prefers_aten and _for_lowering(self.call, operands).apply(prefers_aten):
-            return custom_calls.emit(self.call, operands, self.results, current().random_state)
+        if may_call and facts.prefers_aten and call.apply(facts.prefers_aten):
+            guarded = call.apply(facts.guards_aten) if facts.guards_aten else {}
+            given = [guarded.get(*pair) for pair in zip(self._owners, operands, strict=True)]
+            return custom_calls.emit(self.call, given, self.results, current().random_state)
         lowering: Lowering | None = self._lowering
         if not self._by_user:  # A lowering that the user has added since is not this call's.
             lowering = find_lowering(self.call, target.platform, target.portable, only_ours=True)
         if lowering is None:
             raise NotImplementedError(f"no lowering takes these arguments on {target.platform}")
-        call = _for_lowering(self.call, operands)
         if self._by_user:
             call = _without_unnamed_defaults(call, lowering.function)
         results = call.apply(lowering.function)
-        facts = tables.facts(call.name)
         is_covered = self._by_user or self.draws or facts.precondition or facts.stand_in
         if config.verify and not is_covered and current().checks:
             raise AssertionError("a lowering with checks needs a precondition")

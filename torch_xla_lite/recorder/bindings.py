@@ -82,6 +82,11 @@ def take_unchecked() -> list[int]:
     return list(_call("take_unchecked").tolist())
 
 
+def leave_unchecked() -> None:
+    """Says that the call just recorded has such a check."""
+    _call("leave_unchecked")
+
+
 def arm(armed: bool) -> None:
     """Has the next op cut before it is recorded, or withdraws that."""
     _call("arm", armed)

@@ -86,7 +86,7 @@ def hidden_from_dynamo(function: Function) -> Function:
 raised_in_callbacks: ContextVar[list[BaseException] | None] = ContextVar("raised", default=None)
 
 
-def define_callback(schema: str, function: Callable[..., Any]) -> None:
+def define_callback(schema: str, function: Callable[..., Any], key: str = "CPU") -> None:
     """Makes a function callable from the core, as an op of our namespace."""
 
     @hidden_from_dynamo
@@ -99,7 +99,7 @@ def define_callback(schema: str, function: Callable[..., Any]) -> None:
                 raised.append(error)
             raise
 
-    ours.impl(ours.define(schema), callback, "CPU")
+    ours.impl(ours.define(schema), callback, key)
 
 
 @contextmanager

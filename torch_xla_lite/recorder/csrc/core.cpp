@@ -148,6 +148,10 @@ EXPORT xla_lite_take_unchecked() {
   });
 }
 
+EXPORT xla_lite_leave_unchecked() {
+  return locked_reply([] { return state.tape.is_unchecked = true, Words(); });
+}
+
 EXPORT xla_lite_report_beginning() {
   return locked_reply([] { return state.tape.reports_beginning = true, Words(); });
 }

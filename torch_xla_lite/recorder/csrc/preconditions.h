@@ -10,7 +10,8 @@ struct Requirement {
   at::Tensor values;
   double low, high;  // Both inclusive.
   std::optional<int64_t> allowed, forbidden;  // Whatever the bounds say.
-  bool is_offsets = false;  // They never fall.
+  bool is_offsets = false;  // They never fall,
+  bool starts_anywhere = false;  // and as a rule start at zero.
 };
 
 using Requirements = c10::SmallVector<Requirement, 2>;
@@ -36,9 +37,16 @@ inline std::optional<Requirements> requirements_of(int64_t precondition, c10::Ar
     case Precondition::kRowsOfBags:
       index(arguments[1], arguments[6].toInt());
       break;
-    case Precondition::kGroups:
-      if (arguments[2].isTensor()) found.push_back({tensor(2), 0, INFINITY, {}, {}, true});
+    case Precondition::kGroups: {
+      const at::Tensor &a = tensor(0), &b = tensor(1);
+      if (!arguments[2].isTensor() || a.dim() < 2 || b.dim() < 2) break;
+      // The kernel for bfloat16 also asserts that groups along an innermost dimension are aligned.
+      const bool is_innermost = a.dim() == 3 || (b.dim() == 3 ? a.stride(1) != 1 : a.stride(1) == 1 || b.stride(1) != 1);
+      if (is_innermost && a.dtype() == at::kBFloat16) return std::nullopt;
+      const int64_t size = a.dim() == 3 ? b.size(1) : b.dim() == 3 ? a.size(0) : std::min(a.size(1), b.size(0));
+      found.push_back({tensor(2), 0, double(size), {}, {}, true, true});
       break;
+    }
     case Precondition::kAlongDim:
     case Precondition::kAlongDimWrapping: {
       const int64_t dim = arguments[1].toInt(), rank = tensor(0).dim();
@@ -132,8 +140,7 @@ inline bool is_met(const Requirement& requirement, const at::Tensor& values, Ext
     return !values.eq(*requirement.forbidden).any().item<bool>();
   if (!requirement.is_offsets) return true;
   const at::Tensor offsets = values.cpu().flatten();
-  const bool may_start_anywhere = std::isinf(requirement.high);
-  return (may_start_anywhere || least == 0) && offsets.diff().ge(0).all().item<bool>();
+  return (requirement.starts_anywhere || least == 0) && offsets.diff().ge(0).all().item<bool>();
 }
 
 }  // namespace xla_lite

@@ -29,7 +29,8 @@ from . import Task
 def target(has_mesh: bool = False) -> Target:
     # XLA's partitioner cannot split a custom call.
     calls_aten = backend.platform() == "cuda" and has_cuda() and not has_mesh
-    return Target(backend.platform(), config.checks, calls_aten=calls_aten)
+    exact = config.exact or has_mesh
+    return Target(backend.platform(), config.checks, calls_aten=calls_aten, exact=exact)
 
 
 def _is_recorded(task: Task) -> bool:
@@ -181,7 +182,7 @@ class XlaRunner:
         if is_sharded and self._buffers.may_be_sharded:
             shardings = self._buffers.shardings(task.tape.inputs)
             shardings = shardings if any(x and x.num_devices > 1 for x in shardings) else None
-        key = task.identity, config.donate, config.checks, shardings
+        key = task.identity, config.donate, config.checks, config.exact, shardings
         if (known := self._known.get(key)) is None:
             known = self._known[key] = Specializations()
         return known
