@@ -11,30 +11,16 @@ from torch.utils import dlpack
 from ..compiler import backend
 from ..ir.layout import TORCH_DTYPES, Layout
 from ..recorder import bindings
+from ..support.jax_internals import from_finished_capsule
 
-_CPU, _CUDA = 1, 2  # DLDeviceType
 _NAME = b"dltensor"
 _new_capsule = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
 )(("PyCapsule_New", ctypes.pythonapi))
 
 
-class _Finished:
-    """A capsule whose values are there already, so that no stream has to wait."""
-
-    def __init__(self, capsule: Any) -> None:
-        self._capsule = capsule
-
-    def __dlpack__(self, **_: Any) -> Any:
-        return self._capsule
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return (_CPU, 0) if backend.platform() == "cpu" else (_CUDA, backend.gpu_ordinal())
-
-
 def _array(capsule: Any) -> jax.Array:
-    array: jax.Array = jax.dlpack.from_dlpack(_Finished(capsule), device=backend.device())
-    return array
+    return from_finished_capsule(capsule, backend.device())
 
 
 def from_address(managed_tensor: int) -> jax.Array:
