@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -79,6 +81,17 @@ def test_changing_shapes():
         return results, [x.grad for x in inputs]
 
     assert_same(run)
+
+
+def test_a_backward_graph_that_takes_products_of_sizes_is_one_entry():
+    layer = nn.Linear(4, 3).to(DEVICE)
+    function = compiled_on(DEVICE, lambda x: layer(x.sin()).square().sum(), dynamic=True)
+    for shape in ((2, 5, 4), (6, 7, 4)):
+        x = torch.randn(shape).to(DEVICE).requires_grad_()
+        (gradient,) = torch.autograd.grad(function(x), x)
+        assert xl.debug.ir(gradient).count("compiled_graph") == 2
+        (expected,) = torch.autograd.grad(layer(x.sin()).square().sum(), x)
+        torch.testing.assert_close(gradient, expected)
 
 
 def test_changing_numbers_do_not_compile():
@@ -185,7 +198,12 @@ def test_indices_that_a_graph_computes_stay_known_on_the_host():
     """Or each step would wait for the checks of the last one's backward pass."""
     xl.config.compile_after = 2
     table = torch.randn(9, 4).to(DEVICE).requires_grad_()
-    lookup = compiled_on(DEVICE, lambda ids: (F.embedding(ids + 1, table).sum(), ids.flip(0) * 2))
+
+    @functools.partial(compiled_on, DEVICE)
+    def lookup(ids):
+        shifted = F.pad(ids, (1, 0), value=5)[1:].contiguous() + torch.ones_like(ids)
+        return F.embedding(shifted, table).sum(), ids.flip(0) * 2
+
     for first in range(4):
         bindings.take_unchecked()
         with counting() as added:

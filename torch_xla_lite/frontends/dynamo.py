@@ -31,6 +31,7 @@ from ..support.torch_internals import (
     plain_dispatch,
     schema_of,
     storage_identity,
+    symbols_of,
 )
 from . import recomputation
 
@@ -38,7 +39,8 @@ aten = torch.ops.aten
 
 
 def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **_: Any) -> Callable[..., Any]:
-    compilers = _compile, functools.partial(_compile, is_backward=True)
+    sizes = set[Any]()  # The backward graph has sizes that only the forward graph's tensors show.
+    compilers = (functools.partial(_compile, sizes=sizes, is_backward=x) for x in (False, True))
     compiled: Callable[..., Any] = aot_backend(*compilers)(graph, example_inputs)
     return compiled
 
@@ -48,7 +50,7 @@ def uses_the_device(graph: fx.GraphModule) -> bool:
 
 
 def _compile(
-    graph: fx.GraphModule, example_inputs: Sequence[Any], is_backward: bool = False
+    graph: fx.GraphModule, example_inputs: Sequence[Any], sizes: set[Any], is_backward: bool
 ) -> Callable[[list[Any]], Any]:
     for node in graph.graph.nodes:
         # Tracing guessed the strides that the ops before a view give; ours are the CPU's.
@@ -57,22 +59,26 @@ def _compile(
     replays = recomputation.replay_draws(graph.graph)
     cuts = is_backward and recomputation.cut_before_recomputing(graph.graph)
     graph.recompile()
-    return _CompiledGraph(graph, not (replays or cuts) and _can_be_one_entry(graph.graph))
+    return _CompiledGraph(graph, not (replays or cuts) and _can_be_one_entry(graph.graph, sizes))
 
 
 def _value(node: Any) -> Any:
     return node.meta.get("val") if isinstance(node, fx.Node) else node
 
 
-def _can_be_one_entry(graph: fx.Graph) -> bool:
-    """Whether running the graph once tells what every run with the same layouts does."""
+def _can_be_one_entry(graph: fx.Graph, sizes: set[Any]) -> bool:
+    """Whether running the graph once tells what every run with the same layouts does.
+
+    It adds the symbols in its inputs' sizes to `sizes`.
+    """
     inputs = [_value(node) for node in graph.find_nodes(op="placeholder")]
     tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
-    sizes = {str(n) for x in tensors for n in (*x.shape, *x.stride())}
+    sizes.update(*(symbols_of(n) for x in tensors for n in (*x.shape, *x.stride())))
     if not any(map(on_device, tensors)) or any(x.dim() and not on_device(x) for x in tensors):
         return False
     # A changing number that is no size is a run-time input op by op, but a constant in a capture.
-    if any(not isinstance(x, torch.Tensor | int) and str(x) not in sizes for x in inputs):
+    numbers = (x for x in inputs if not isinstance(x, torch.Tensor | int))
+    if not all(isinstance(x, torch.SymInt) and symbols_of(x) <= sizes for x in numbers):
         return False
     for node in graph.output_node().all_input_nodes:
         value = _value(node)

@@ -185,6 +185,10 @@ def checkpointed_region(node: torch.fx.Node) -> int | None:
     return node.meta.get("ac_graph_id")
 
 
+def symbols_of(size: int | torch.SymInt) -> set[Any]:
+    return set(size.node.expr.free_symbols) if isinstance(size, torch.SymInt) else set()
+
+
 def size_hint(size: int | torch.SymInt) -> int:
     """Its value while the graph was traced, with no guard on it. 0 if it depends on data."""
     return size if isinstance(size, int) else int(size.node.hint or 0)

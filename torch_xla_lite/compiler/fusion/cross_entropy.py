@@ -5,13 +5,14 @@ from jax import Array
 
 from ...ir.nodes import Target
 from ...lowerings.promotion import widen
+from ...lowerings.selection import Selection
 from .patterns import Matcher, Rewrites
 
 
 def cross_entropy_backward(grad: Array, output: Array, classes: Array) -> Array:
     """A row of `grad` is zero but at its class, so that element is the row's sum."""
-    classes = jnp.clip(classes.astype(jnp.int64), 0, grad.shape[1] - 1)[:, None]
-    total = jnp.take_along_axis(grad, classes, 1, mode="promise_in_bounds")
+    classes = jnp.clip(classes.astype(jnp.int32), 0, grad.shape[1] - 1)[:, None]
+    total = Selection.along(grad.shape, 1, classes).read(grad).reshape(classes.shape)
     return widen(grad) - jnp.exp(widen(output)) * widen(total)
 
 

@@ -86,8 +86,13 @@ class Replay {
   // Follows the shadows of the inputs, which `known` has by slot, to the calls that check them.
   bool passes_on_host(std::vector<Source>& known) const {
     for (const auto& [at, plan] : steps_) {
-      if (!plan) continue;
-      const bool computes = has_integral_results(*plan) && plan->targets.empty();
+      if (!plan) {
+        const Layout& layout = *slots[at.slots].layout;
+        if (tape_.words[at.words] == Entry::kBlank && can_be_shadowed(layout.dtype, layout.dense_bytes()))
+          known[at.slots].shadow = zeros(c10::kCPU, layout.dense_bytes());
+        continue;
+      }
+      const bool computes = has_integral_results(*plan);
       if (!computes && !may_fail(*plan)) continue;
       Operands operands = scalars_of(*plan, at);
       bool knows_all = true;
@@ -100,6 +105,11 @@ class Replay {
       if (!xla_lite::passes_on_host(*plan, operands)) return false;
       if (!computes || !knows_all) continue;
       size_t slot = at.slots;
+      if (plan->targets.size() > 1) continue;
+      for (int64_t target : plan->targets) {
+        c10::Storage& written = operands.tensors[target].shadow;  // What it held may be an operand's.
+        known[slot++].shadow = written = resized(written, written.nbytes(), written.nbytes());
+      }
       for (c10::Storage& shadow : compute_shadows(*plan, operands))
         if (shadow && shadow.nbytes()) known[slot++].shadow = std::move(shadow);
     }
