@@ -28,6 +28,7 @@ EVERY_PRODUCT = {"attention", "grad_of_query", "grad_of_keys", "grad_of_values"}
 @pytest.fixture
 def fused(monkeypatch):
     """Counts the fused kernels that are traced, by name."""
+    xl.config.exact = False
     names, emit = Counter(), patterns.FusedKernel.emit
     monkeypatch.setattr(
         patterns.FusedKernel, "emit", lambda x, *y: names.update([x.name]) or emit(x, *y)
@@ -133,7 +134,7 @@ def test_a_new_scale_needs_no_new_program(fused):
     assert added.compiles == 1 and set(fused) == EVERY_PRODUCT
 
 
-def test_exact_turns_it_off(fused):
+def test_exact_keeps_attention_as_it_is_written(fused):
     for exact in (False, True):
         xl.config.exact = exact
         fused.clear()

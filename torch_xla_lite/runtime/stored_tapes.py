@@ -42,6 +42,7 @@ def _environment() -> str:
         encoding=[keys.sources_key("runtime"), bindings.path.name],
         donate=config.donate,
         checks=config.checks,
+        exact=config.exact,
     )
 
 

@@ -95,7 +95,7 @@ class Config:
     buckets = _flag(True)
     donate = _flag(True)
     checks = _flag(True)
-    exact = _flag(False)
+    exact = _flag(True)
     verify = _flag(False)
     max_pending_ops = _count(32768, least=1)
 
