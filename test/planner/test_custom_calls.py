@@ -110,7 +110,7 @@ def test_the_host_knows_each_calls_seed_and_sizes(emitted, compiled, monkeypatch
 
 
 @pytest.mark.parametrize("compile_after", [1, 1000])
-@pytest.mark.parametrize("sizes", [(24, 8, 16), (16, 16, 16)], ids=["oblong", "square"])
+@pytest.mark.parametrize("sizes", [(40, 8, 24), (16, 16, 16)], ids=["oblong", "square"])
 def test_groups_of_any_size_reach_no_assertion(emitted, sizes, compile_after):
     xl.config.compile_after = compile_after
     rows, inner, columns = sizes
