@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -69,15 +68,9 @@ def _flat(x: Array, index: Array) -> Selection:
 
 
 @lowering("index.Tensor", accepts=_has_no_mask, from_host="indices", precondition="advanced")
+@lowering("_unsafe_index.Tensor", accepts=_has_no_mask, from_host="indices", precondition="vouched")
 def index(x: Array, indices: Indices) -> Array:
     return _advanced(x, indices).read(x)
-
-
-@lowering("_unsafe_index.Tensor", accepts=_has_no_mask, from_host="indices")
-def unsafe_index(x: Array, indices: Indices) -> Array:
-    """PyTorch's decompositions vouch for these indices. A check would make each step wait."""
-    with replace(current(), checks=None).entered():
-        return index(x, indices)
 
 
 @lowering("index_select", precondition="along_dim")
@@ -125,6 +118,7 @@ def _needs_no_count(x: Any, indices: Indices, values: Any, *_: Any) -> bool:
     writes_at="indices",
     precondition="advanced",
 )
+@lowering("_unsafe_index_put", accepts=_needs_no_count, from_host="indices", precondition="vouched")
 def index_put(
     x: Array, indices: Indices, values: Array, accumulate: bool, unsafe: bool = False
 ) -> Array:
@@ -138,12 +132,6 @@ def index_put(
     values = _without_extra_dims(values, trailing)
     mask = cast(mask, np.bool_).reshape(mask.shape + (1,) * trailing)
     return jnp.where(mask, x + values if accumulate else values, x)
-
-
-@lowering("_unsafe_index_put", accepts=_needs_no_count, from_host="indices")
-def unsafe_index_put(x: Array, indices: Indices, values: Array, accumulate: bool) -> Array:
-    with replace(current(), checks=None).entered():
-        return index_put(x, indices, values, accumulate)
 
 
 def _without_extra_dims(values: Array, rank: int) -> Array:

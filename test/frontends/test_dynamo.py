@@ -207,6 +207,21 @@ def test_interpolation_leaves_no_check_to_wait_for(mode):
     assert added.executions and not any(bindings.take_unchecked())
 
 
+@pytest.mark.parametrize("compile_after", [1, 100])
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("op", ["_unsafe_index", "_unsafe_index_put"])
+def test_a_bad_unsafe_index_raises_as_on_the_cpu(op, is_compiled, compile_after):
+    xl.config.compile_after = compile_after
+
+    def access(x):
+        values = (x[:1], True) if op == "_unsafe_index_put" else ()
+        return getattr(torch.ops.aten, op)(x, [(x[:1] * 7).long()], *values)
+
+    for device in ("cpu", DEVICE):
+        with pytest.raises(IndexError, match="index 7 is out of bounds"):
+            (compiled_on(device, access) if is_compiled else access)(torch.ones(3).to(device)).cpu()
+
+
 def test_indices_that_a_graph_computes_stay_known_on_the_host():
     """Or each step would wait for the checks of the last one's backward pass."""
     xl.config.compile_after = 2

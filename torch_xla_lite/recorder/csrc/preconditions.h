@@ -56,7 +56,8 @@ inline std::optional<Requirements> requirements_of(int64_t precondition, c10::Ar
     case Precondition::kFlat:
       index(arguments[1], tensor(0).numel(), true);
       break;
-    case Precondition::kAdvanced: {
+    case Precondition::kAdvanced:
+    case Precondition::kVouched: {
       int64_t dim = 0;
       for (const c10::IValue& item : arguments[1].toListRef()) {
         const at::Tensor given = tensor_or_undefined(item);

@@ -55,7 +55,7 @@ struct StandIn { enum : int64_t {
 }; };
 struct Precondition { enum : int64_t {
   kNone, kRows, kRowsOfGradient, kBags, kRowsOfBags, kGroups, kAlongDim, kAlongDimWrapping, kFlat, kAdvanced,
-  kClasses, kClassesOfGradient, kProbabilities, kDivisor, kSorter, kByKernel, kUnknown
+  kVouched, kClasses, kClassesOfGradient, kProbabilities, kDivisor, kSorter, kByKernel, kUnknown
 }; };
 
 struct CutReason { enum : int64_t {

@@ -102,7 +102,9 @@ class Replay {
         operands.tensors.back().offset = tape_.offsets[at.offsets + i];
         knows_all &= bool(operands.tensors.back().shadow);
       }
-      if (!xla_lite::passes_on_host(*plan, operands)) return false;
+      // PyTorch's decompositions vouch for such indices. They are checked, but no step waits for that.
+      const bool is_vouched = !plan->body && plan->signature.op->precondition == Precondition::kVouched;
+      if (!is_vouched && !xla_lite::passes_on_host(*plan, operands)) return false;
       if (!computes || !knows_all) continue;
       size_t slot = at.slots;
       if (plan->targets.size() > 1) continue;
