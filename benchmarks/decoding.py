@@ -14,7 +14,9 @@ from torch import Tensor
 
 from .arithmetic import Work
 from .loops import Loop
-from .modes import Backend
+from .modes import Backend, XlaLite
+
+_LEAD_IN_TOKENS = 1000
 
 
 def _tokens_of(text: Tensor, backend: Backend) -> list[Tensor]:
@@ -88,11 +90,15 @@ class Generation(Loop):
         self.backend, self.prompt, self.work = backend, workload.prompt, workload.work
         self.module = workload.module.to(backend.device).eval()
         self.answer = _tokens_of(workload.answer, backend)
+        self.is_stock = isinstance(backend, XlaLite) and backend.compile_options is None
+        if self.is_stock:
+            self.lead_in_steps = _LEAD_IN_TOKENS // (len(self.answer) - 1)
+            return
         plain = self.module.forward
         compiled = backend.compile(plain)
 
-        # By itself, `generate` compiles on CUDA even in eager mode, and never on other devices.
-        # So each mode compiles what it would: the passes after the prompt's.
+        # By itself, `generate` would compile on CUDA even in eager mode. So each mode compiles in
+        # its own way what `generate` would: the passes after the prompt's.
         @functools.wraps(plain)
         def forward(**inputs: Any) -> Any:
             backend.end_step()
@@ -114,7 +120,7 @@ class Generation(Loop):
             max_new_tokens=len(self.answer),
             do_sample=False,
             cache_implementation="static",
-            disable_compile=True,
+            disable_compile=not self.is_stock,
             logits_processor=LogitsProcessorList([self]),
             pad_token_id=0,
         ).tolist()

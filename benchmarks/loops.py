@@ -34,6 +34,7 @@ class Loop(abc.ABC):
 
     output: Tensor
     work: Work | None = None
+    lead_in_steps = 0  # Before it runs as it will from then on.
 
     @abc.abstractmethod
     def issue(self) -> None:

@@ -119,6 +119,8 @@ def measure(
         durations.append(time_block(loop.step, 1, backend))
         if task == "train" or index == CHECKED_STEPS - 1:
             values += loop.sample()
+    for _ in range(loop.lead_in_steps):
+        loop.step()
     if MODES[mode].is_ours:
         await_the_policy(loop.step, MODELS[model].policy_seconds.get(task, 0), backend)
     settle(loop.step, backend)

@@ -47,6 +47,10 @@ def check_transformers():
         assert transformers.TrainingArguments(folder).device.type != "xla_lite"
     model = transformers.BertModel(transformers.BertConfig(hidden_size=12, num_hidden_layers=0))
     assert transformers.FeatureExtractionPipeline(model).device.type != "xla_lite"
+    config = transformers.GPT2Config(n_layer=1, n_embd=2, n_head=1)
+    model = transformers.GPT2LMHeadModel(config).to("xla_lite")
+    caches = dict.fromkeys(("cache", "past_key_values"), transformers.StaticCache(config, 4))
+    assert not model._valid_auto_compile_criteria(caches, model.generation_config)
     if find_spec("transformers.integrations.moe"):
         from transformers.integrations import moe
 

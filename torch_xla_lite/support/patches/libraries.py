@@ -13,6 +13,7 @@ import torch
 
 from .. import bootstrap
 from ..import_hooks import on_import
+from . import generation
 from .classes import constructed_by
 
 _DEVICE = "xla_lite"
@@ -172,6 +173,8 @@ PATCHES = [
     ("accelerate.state", _join_the_ranks_in_accelerate),
     ("transformers.training_args", _choose_the_device_in_training_arguments),
     ("transformers.pipelines.base", _choose_the_device_in_pipelines),
+    ("transformers.generation.utils", generation.accept_the_device),
+    ("transformers.modeling_utils", generation.compile_once_it_pays),
     ("transformers.integrations.moe", _compile_experts_whole),
     ("sentence_transformers.base.model", _choose_the_device_in_sentence_transformers),
     ("sentence_transformers.SentenceTransformer", _choose_the_device_in_sentence_transformers),
