@@ -334,18 +334,20 @@ def test_what_repeats_moves_to_xla_and_the_runners_share_the_weights(eager_to_co
     assert added.ops["xla"] and added.ops["pytorch"] and added.uploads == 10 + 7
 
 
+@pytest.mark.parametrize("is_traced", [False, True])
 @pytest.mark.parametrize(("length", "compiles"), [(23, 0), (1 << 20, 1)])
 def test_a_gpu_leaves_a_few_tiny_ops_and_their_read_on_the_first_tier(
-    length, compiles, monkeypatch
+    length, compiles, is_traced, monkeypatch
 ):
     monkeypatch.setattr(prices, "backend", SimpleNamespace(platform=lambda: "cuda"))
     monkeypatch.setattr(prices, "_LOWERING", (0, 0))
     monkeypatch.setattr(prices, "_COMPILING", (0, 0))
     xl.config.compile_after = None
     x = torch.ones(length).to(DEVICE)
+    largest = torch.compile(lambda x: x.add(2).max(), dynamic=False, disable=not is_traced)
     with counting() as added:
         for _ in range(5):
-            assert x.add(2).max().item() == 3
+            assert largest(x).item() == 3
             runtime.background.wait()
     assert added.compiles == compiles
 

@@ -75,6 +75,10 @@ class Kernel(ABC):
         """Whether it ends, and does nothing but give its results, whatever its operands hold."""
         return self.is_aten
 
+    def written_bytes(self) -> int:
+        """When its ops run one by one."""
+        return sum(layout.nbytes for layout in self.results if layout)
+
     def arguments(self, operands: Sequence[Any]) -> Mapping[str, Any]:
         """Of an ATen op, by name, with these in the place of its operands."""
         raise NotImplementedError(f"{self.name} is no ATen op")

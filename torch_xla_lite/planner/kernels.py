@@ -17,7 +17,7 @@ from ..compiler import host_integers, tracing
 from ..compiler.keys import graph_key
 from ..ir import outline
 from ..ir.layout import NUMPY_DTYPES, Layout
-from ..ir.nodes import Graph, Input, Kernel, RandomState, Scalar, Target
+from ..ir.nodes import Call, Graph, Input, Kernel, RandomState, Scalar, Target
 from ..ir.passes import eliminate_dead_code
 from ..ir.plan import Operand, ScalarOperand, TensorOperand
 from ..ir.tape import Tape
@@ -384,6 +384,9 @@ class GraphKernel(Kernel):
 
     def is_harmless(self) -> bool:
         return self.graph.is_harmless()
+
+    def written_bytes(self) -> int:
+        return sum(x.kernel.written_bytes() for x in self.graph.nodes if isinstance(x, Call))
 
 
 class FallbackKernel(AtenCall, Kernel):

@@ -35,11 +35,11 @@ def report_later(sightings: int, seconds: float, missing: float) -> Reply:
 def _is_outweighed_by_its_launch(tape: Tape) -> bool:
     """For a few tiny ops with no optimizer's step. On a GPU their seconds are mostly a read's wait,
     which XLA has too, and its launch then takes longer than they did."""
-    if backend.platform() == "cpu" or tape.step_start or len(tape.offsets) > _FEW_OPERANDS:
+    if backend.platform() == "cpu" or tape.step_start or _count_operands(tape) > _FEW_OPERANDS:
         return False
     kernels = [step.kernel for call in tape.calls.tolist() for step in plans[call].steps]
-    nbytes = sum(layout.nbytes for kernel in kernels for layout in kernel.results if layout)
-    return nbytes < _FEW_BYTES and all(kernel.is_aten for kernel in kernels)
+    nbytes = sum(kernel.written_bytes() for kernel in kernels)
+    return nbytes < _FEW_BYTES and all(kernel.is_harmless() for kernel in kernels)
 
 
 def _kernels(tape: Tape) -> list[Kernel]:
@@ -52,11 +52,15 @@ def count_ops(tape: Tape) -> int:
     return len(tape.calls) + sum(kernel.calls - 1 for kernel in _kernels(tape))
 
 
+def _count_operands(tape: Tape) -> int:
+    return len(tape.offsets) + sum(kernel.size for kernel in _kernels(tape))
+
+
 def price(tape: Tape) -> float:
     """The seconds on the first tier after which the tape is compiled."""
     if _is_outweighed_by_its_launch(tape):
         return math.inf
-    size = len(tape.offsets) + sum(kernel.size for kernel in _kernels(tape))
+    size = _count_operands(tape)
     lowering, compiling = (fixed + each * size for fixed, each in (_LOWERING, _COMPILING))
     if backend.platform() != "cpu" and len(os.sched_getaffinity(0)) >= _CORES_TO_SPARE:
         return _TIMES_THE_LOWERING * lowering

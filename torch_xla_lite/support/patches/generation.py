@@ -1,6 +1,6 @@
 """Has transformers' `generate` compile its passes over a static cache, as it does on CUDA.
 
-It decides that by a list of devices. A token's time is the model's Python, which only Dynamo removes.
+It decides that by a list of devices. A token's time is the model's Python, which Dynamo removes.
 """
 
 import functools
