@@ -222,6 +222,26 @@ def test_a_bad_unsafe_index_raises_as_on_the_cpu(op, is_compiled, compile_after)
             (compiled_on(device, access) if is_compiled else access)(torch.ones(3).to(device)).cpu()
 
 
+@pytest.mark.parametrize("mask", [None, "bool", "learnt"])
+def test_attention_trains_with_symbolic_sizes(mask):
+    def attend(query, key, bias):
+        given = {None: None, "bool": bias > -1, "learnt": bias}[mask]
+        return F.scaled_dot_product_attention(query.transpose(1, 2), key, key.cos(), given).sin()
+
+    def gradients(device):
+        function, found = compiled_on(device, attend, dynamic=True, fullgraph=True), []
+        for length in (5, 9):
+            shapes = (2, length, 3, 8), (2, 3, 7, 8), (length, 7)
+            inputs = [torch.randn(shape).to(device).requires_grad_() for shape in shapes]
+            function(*inputs).sum().backward()
+            found.append([x.grad for x in inputs])
+        return found
+
+    with counting() as added:
+        assert_same(gradients, rtol=1e-4, atol=1e-5)
+    assert added.executions and set(added.ops) == {"xla"}
+
+
 def test_indices_that_a_graph_computes_stay_known_on_the_host():
     """Or each step would wait for the checks of the last one's backward pass."""
     xl.config.compile_after = 2

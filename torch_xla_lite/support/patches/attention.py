@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..import_hooks import on_import
+from ..torch_internals import aten
 
 _DEVICE = "xla_lite"
 
@@ -86,6 +87,18 @@ def _accept_the_device_in_flex_attention(module: Any) -> None:
     torch.ops.higher_order.flex_attention_backward.fallthrough(key)
 
 
+def _trace_the_gradient_of_fused_attention() -> None:
+    """torch 2.11 has no fake kernel for it, and so fails to trace it with symbolic sizes."""
+    name = "_scaled_dot_product_fused_attention_overrideable_backward"
+
+    def fake(grad: Any, query: Any, key: Any, value: Any, bias: Any, *_: Any, **__: Any) -> Any:
+        return tuple(x if x is None else torch.empty_like(x) for x in (query, key, value, bias))
+
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "Meta"):
+        aten.impl(name, fake, "Meta")
+
+
 def apply() -> None:
+    _trace_the_gradient_of_fused_attention()
     _encode_without_nested_tensors()
     on_import("torch.nn.attention.flex_attention", _accept_the_device_in_flex_attention)
