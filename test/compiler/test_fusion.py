@@ -197,10 +197,13 @@ def few_words(monkeypatch):
     monkeypatch.setattr(vocabulary, "_FEWEST_ROWS", 16)
 
 
-@pytest.mark.parametrize("bias", [None, (61,), (24, 1), ()])
-def test_an_odd_vocabulary_is_padded_in_both_passes(fused, few_words, bias):
-    tensors = [small_integers(*shape) for shape in ((24, 16), (61, 16), bias) if shape is not None]
-    weights = small_integers(24, 61)
+@pytest.mark.parametrize(
+    ("rows", "words", "bias"),
+    [(24, 61, None), (24, 61, (61,)), (24, 131, (24, 1)), (24, 131, ()), (53, 131, None)],
+)
+def test_an_odd_vocabulary_is_padded_in_both_passes(fused, few_words, rows, words, bias):
+    tensors = [small_integers(*x) for x in ((rows, 16), (words, 16), bias) if x is not None]
+    weights = small_integers(rows, words)
 
     def loss(hidden, words, *bias):
         logits = torch.addmm(*bias, hidden, words.t(), beta=2) if bias else hidden @ words.t()

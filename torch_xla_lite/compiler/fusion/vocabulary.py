@@ -36,7 +36,12 @@ def _pad(x: Array, is_transposed: bool = False) -> Array:
     """In the order of its storage, so that the two products of a gradient share one copy."""
     if is_transposed:
         return _pad(x.T).T
-    return lax.pad(x, jnp.zeros((), x.dtype), [(0, _missing(size), 0) for size in x.shape])
+    zero, widths = jnp.zeros((), x.dtype), [(0, _missing(size), 0) for size in x.shape]
+    if x.ndim < 2 or _missing(x.shape[0]) or not _missing(x.shape[1]):
+        return lax.pad(x, zero, widths)
+    # The kernel of a pad is slow to compute the logits' gradient, so it gets only the last columns.
+    aligned = x.shape[1] - x.shape[1] % _ALIGNMENT
+    return jnp.concatenate([x[:, :aligned], lax.pad(x[:, aligned:], zero, widths)], axis=1)
 
 
 def padded_product(a: Array, b: Array, transposed: list[bool], bias: dict[str, Any]) -> Array:
