@@ -25,6 +25,8 @@ _MEMORY_STEPS = 3
 _LONGEST_LEAD = 4  # In steps, of the host over the device.
 _MOST_SETTLING_BLOCKS = 4
 _MOST_ATTEMPTS = 3
+_POLICY_SECONDS = 120
+_TRIAL_STEPS = 20
 
 
 @dataclass(frozen=True)
@@ -100,12 +102,14 @@ def time_samples(step: Callable[[], object], steps: int, backend: Backend) -> li
 
 
 def await_the_policy(step: Callable[[], object], seconds: float, backend: Backend) -> None:
-    """Runs until the default policy has given XLA most of a step, if it does so in time."""
+    """Runs until the default policy has tried XLA on most of a step, if it does so in time."""
     deadline, ops = time.monotonic() + seconds, Counter[str]()
     while 2 * ops["xla"] <= ops.total() and time.monotonic() < deadline:
         before = _ops(backend)
         time_block(step, 1, backend)
         ops = _ops(backend) - before
+    if not backend.on_gpu:
+        time_block(step, _TRIAL_STEPS, backend)
 
 
 def measure(
@@ -121,8 +125,10 @@ def measure(
             values += loop.sample()
     for _ in range(loop.lead_in_steps):
         loop.step()
-    if MODES[mode].is_ours:
-        await_the_policy(loop.step, MODELS[model].policy_seconds.get(task, 0), backend)
+    if isinstance(backend, XlaLite) and backend.xl.config.compile_after is None:
+        await_the_policy(
+            loop.step, MODELS[model].policy_seconds.get(task, _POLICY_SECONDS), backend
+        )
     settle(loop.step, backend)
     gc.collect()
     yield Warm(values, backend.release_memory())

@@ -1,6 +1,7 @@
 """PyTorch's kernels run a tape until XLA has a program for it."""
 
 import json
+import time
 import warnings
 from types import SimpleNamespace
 
@@ -350,6 +351,29 @@ def test_a_gpu_leaves_a_few_tiny_ops_and_their_read_on_the_first_tier(
             assert largest(x).item() == 3
             runtime.background.wait()
     assert added.compiles == compiles
+
+
+@pytest.mark.skipif(xl.platform() != "cpu", reason="an accelerator keeps every exact program")
+@pytest.mark.parametrize(("slow", "length"), [("xla", 37), ("pytorch", 38)])
+def test_the_quicker_runner_keeps_a_tape_on_a_cpu(slow, length, eager_to_compile, monkeypatch):
+    monkeypatch.setattr(prices, "TRIAL_RUNS", 3)
+    runners = []
+
+    def program(device):
+        x = torch.zeros(length).to(device)
+        for _ in range(16):
+            with counting() as step:
+                x.add_(1).sum().item()
+            runtime.background.wait()
+            runners.extend(step.ops)
+            time.sleep(0.05 * (slow in step.ops))
+        return x
+
+    with counting() as added:
+        assert_same(program)
+    trial = runners[runners.index("xla") :]
+    assert added.compiles == 1 and trial[:8] == ["xla"] * 4 + ["pytorch"] * 4
+    assert set(trial[8:]) == {"xla", "pytorch"} - {slow}
 
 
 def test_a_compile_that_fails_warns_once_and_changes_nothing(eager_to_compile, monkeypatch):

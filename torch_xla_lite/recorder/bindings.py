@@ -144,16 +144,16 @@ def set_first_tier(
     _call("set_first_tier", is_on, gpu, capability, first_report, reports_reads, keeps_shadows)
 
 
-def expect(name: int, tape: Tape, static_sites: np.ndarray | None) -> None:
+def expect(name: int, tape: Tape, static_sites: np.ndarray | None, trial_runs: int) -> None:
     """Has the core leave to XLA the tapes like this one. With no sites, all that have its words."""
     sites = np.zeros(0, np.int64) if static_sites is None else static_sites
     lists = tape.words, tape.calls, np.sort(tape.live), sites, tape.offsets[sites]
     words = np.concatenate([part for x in lists for part in ([len(x)], x)]).astype(np.int64)
-    _call("expect", name, static_sites is None, words.ctypes.data, len(words))
+    _call("expect", name, static_sites is None, trial_runs, words.ctypes.data, len(words))
 
 
 def withdraw(name: int) -> None:
-    _call("expect", name, False, 0, 0)
+    _call("expect", name, False, 0, 0, 0)
 
 
 def expect_bucket(name: int, trial_runs: int, words: np.ndarray) -> None:

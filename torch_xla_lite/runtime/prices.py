@@ -8,6 +8,7 @@ from ..compiler import backend
 from ..ir.nodes import Kernel
 from ..ir.plan import plans
 from ..ir.tape import Tape
+from ..support.settings import config
 
 # Seconds that a program costs to lower and to compile: a fixed part, and one per tensor operand.
 _LOWERING, _COMPILING = (0.1, 0.00025), (0.2, 0.002)
@@ -18,6 +19,7 @@ _CORES_TO_SPARE = 4
 _FEW_OPERANDS, _FEW_BYTES = 64, 1 << 20
 LAUNCH_SECONDS, LEAST_GAIN = 0.0003, 0.05
 NEVER = 1 << 62
+TRIAL_RUNS = 9  # On each runner.
 
 
 class Reply(NamedTuple):
@@ -30,6 +32,12 @@ class Reply(NamedTuple):
 def report_later(sightings: int, seconds: float, missing: float) -> Reply:
     """The first runs are the slowest, so the gain is weighed again as the time doubles."""
     return Reply(sightings + 1, int(1e6 * (seconds + min(missing, seconds))))
+
+
+def exact_trial_runs() -> int:
+    """On a CPU, XLA is often the slower. An accelerator has no such trial: there a change of runner
+    drains the queue, so each of a step's tapes would lose while another is on the first tier."""
+    return TRIAL_RUNS if backend.platform() == "cpu" and not config.compile_after else 0
 
 
 def _is_outweighed_by_its_launch(tape: Tape) -> bool:

@@ -161,6 +161,7 @@ class Specializations:
     programs: list[Program] = field(default_factory=list)
     stored: list[StoredTape] = field(default_factory=list)  # Those that are still on disk.
     names: list[int] = field(default_factory=list)  # By which the core expects the tape.
+    trial_runs: int = 0
 
     def find(self, tape: Tape) -> Program | None:
         for program in reversed(self.programs):
@@ -188,7 +189,7 @@ class Specializations:
 
     def expect(self, tape: Tape, static_sites: np.ndarray | None) -> None:
         self.names.append(name := next(_names))
-        bindings.expect(name, tape, static_sites)
+        bindings.expect(name, tape, static_sites, self.trial_runs)
 
     def withdraw(self) -> None:
         while self.names:

@@ -17,29 +17,6 @@ struct Pattern {
   explicit Pattern(Reader& reader) : words(reader.list()), series(reader.list()) {}
 };
 
-// A new bucket runs a few tapes, then the first tier runs a few, and the quicker keeps them. The time
-// from a tape's start to that of the next like it counts, as that includes waits and handovers.
-class Trial {
- public:
-  explicit Trial(size_t runs) : runs_(runs) {}
-
-  bool is_open() const { return padded_.size() < runs_ || is_won_ || runs_ == 0; }
-
-  // Gives the verdict, once.
-  std::optional<bool> note(bool was_padded, double seconds) {
-    std::vector<double>& times = was_padded ? padded_ : plain_;
-    if (times.size() == runs_ || (!was_padded && is_open())) return {};
-    times.insert(std::lower_bound(times.begin(), times.end(), seconds), seconds);
-    if (plain_.size() < runs_) return {};
-    return is_won_ = padded_[runs_ / 2] <= plain_[runs_ / 2];
-  }
-
- private:
-  size_t runs_;
-  std::vector<double> padded_, plain_;  // Sorted.
-  bool is_won_ = false;
-};
-
 // Only the thread whose turn it is changes one.
 struct Bucket {
   // `factor * product(terms) + addend + constant`. A symbol has no terms, and a range.
@@ -53,15 +30,14 @@ struct Bucket {
   };
 
   int64_t name, work;
-  Trial trial;
   Pattern words;
   Expected expected;  // Its calls are places in `calls`.
   std::vector<Series> series;
   std::vector<Call> calls;
 
   Bucket(int64_t name, int64_t trial_runs, Reader reader)
-      : name(name), work(reader.word()), trial(trial_runs), words(reader),
-        expected{{}, reader.list(), reader.list(), reader.list(), reader.list(), false} {
+      : name(name), work(reader.word()), words(reader),
+        expected{{}, reader.list(), reader.list(), reader.list(), reader.list(), false, Trial(trial_runs)} {
     for (int64_t count = reader.word(); count > 0; --count)
       series.push_back({reader.list(), reader.word(), reader.word(), reader.word(), reader.word(), reader.word()});
     for (int64_t count = reader.word(); count > 0; --count) {

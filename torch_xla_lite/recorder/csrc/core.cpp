@@ -204,14 +204,14 @@ EXPORT xla_lite_set_first_tier(int64_t is_on, int64_t gpu, int64_t capability, i
 }
 
 // `words` holds the lists of an Expected. With none, it withdraws what has this name.
-EXPORT xla_lite_expect(int64_t name, int64_t takes_any, const int64_t* words, int64_t count) {
+EXPORT xla_lite_expect(int64_t name, int64_t takes_any, int64_t trial_runs, const int64_t* words, int64_t count) {
   return locked_reply([&] {
     Reader reader({words, size_t(count)});
     if (const auto old = first_tier.expected.extract(name)) {  // It may earn a program again.
       if (Sightings* seen = first_tier.sightings.find(hash_words(old.mapped()->words))) *seen = {};
     }
     if (count == 0) return Words();
-    first_tier.expected[name] = std::make_shared<Expected>(Expected{reader.list(), reader.list(), reader.list(), reader.list(), reader.list(), bool(takes_any)});
+    first_tier.expected[name] = std::make_shared<Expected>(Expected{reader.list(), reader.list(), reader.list(), reader.list(), reader.list(), bool(takes_any), Trial(trial_runs)});
     return Words();
   });
 }

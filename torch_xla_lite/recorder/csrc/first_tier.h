@@ -88,7 +88,7 @@ struct FirstTier {
   std::atomic<bool> is_on = false;
   bool reports_reads = false;
   int64_t first_report = 2;  // The sighting at which Python first hears of a tape.
-  std::unordered_map<int64_t, std::shared_ptr<const Expected>> expected;
+  std::unordered_map<int64_t, std::shared_ptr<Expected>> expected;
   std::unordered_map<int64_t, std::shared_ptr<Bucket>> buckets;
   std::unordered_set<int64_t> stored;  // The first calls of the tapes on disk, or their structures.
   Recent<Sightings> sightings;
@@ -125,7 +125,7 @@ inline bool is_expected(Tape& tape, int64_t plan) {
   if (tape.ops == 0) {
     tape.candidates.clear();
     for (const auto& [_, expected] : first_tier.expected)
-      if (expected->calls[0] == plan) tape.candidates.push_back(expected);
+      if (expected->calls[0] == plan && expected->trial.is_open()) tape.candidates.push_back(expected);
   }
   return std::any_of(tape.candidates.begin(), tape.candidates.end(), [&](const auto& x) { return x->continues(tape.ops, plan); });
 }
@@ -202,6 +202,18 @@ inline bool catch_up() {
   return state.has_run_kernels = tape.has_run = true;
 }
 
+// Times a tape for the trials of its exact programs, and says whether it has any. Under the lock.
+// Unless it `is_exact`, the first tier or a bucket runs it.
+inline bool note_for_trials(const Tape& tape, bool is_exact) {
+  bool has_any = false;
+  for (const auto& [_, expected] : first_tier.expected) {
+    if (!expected->trial.is_held() || !expected->fits(tape)) continue;
+    if (expected->last_start) expected->trial.note(expected->was_in_xla, Seconds(tape.start - *expected->last_start).count());
+    expected->last_start = tape.start, expected->was_in_xla = is_exact, has_any = true;
+  }
+  return has_any;
+}
+
 // What the policy is to hear of one run of a tape.
 class Reports {
  public:
@@ -210,7 +222,7 @@ class Reports {
     // Once it has a program, a run that does not fit that is counted afresh.
     const auto& all = first_tier.expected;
     name_ = hash_words(tape.words) ^ std::count_if(all.begin(), all.end(), [&](const auto& x) { return x.second->words == tape.words; });
-    if (!tape.ops) return;
+    if (!tape.ops || note_for_trials(tape, false)) return;  // A program that has lost earns no other.
     Sightings& seen = first_tier.sightings[first_tier.last_tape = name_];
     Family& family = first_tier.families[structure_];
     ++family.count, family.sizes += seen.count == 0;
@@ -221,7 +233,7 @@ class Reports {
     if (!binding && !is_usual && family.unserved.add(seconds) && family.sizes >= kSizesOfFamily)
       of_family_ = report(structure_, family.unserved);
     if (const auto last = family.bucket.lock())
-      if (const auto is_won = last->trial.note(family.was_padded, Seconds(tape.start - family.start).count()))
+      if (const auto is_won = last->expected.trial.note(family.was_padded, Seconds(tape.start - family.start).count()))
         verdict_ = {last->name, *is_won};
     family.start = tape.start, family.bucket = binding ? binding->bucket : nullptr, family.was_padded = is_padded;
   }
@@ -233,7 +245,6 @@ class Reports {
   }
 
  private:
-  using Seconds = std::chrono::duration<double>;
   // A size is usual once it has come this often, and is one in so many of its family's runs.
   static constexpr int64_t kUsual = 8, kSizesOfFamily = 3;
   static constexpr double kShareOfPadding = 0.25;  // What an exact program would save.
@@ -277,7 +288,7 @@ inline bool finish_on_kernels(int64_t reason) {
       if (expected->fits(tape)) return false;
     const Binding* const binding = fitting_bucket(tape);
     if (binding && tape.is_counted) return false;
-    if (binding && binding->bucket->trial.is_open()) {
+    if (binding && binding->bucket->expected.trial.is_open()) {
       Reports reports(tape, binding);
       tape.is_counted = true;
       guard.unlock();
@@ -296,6 +307,7 @@ inline void cut(int64_t reason) {
 inline void seal() {
   Tape& tape = state.tape;
   TORCH_INTERNAL_ASSERT(!tape.has_run);
+  if (!tape.is_counted) note_for_trials(tape, true);
   if (const Binding* binding = tape.is_counted ? fitting_bucket(tape) : nullptr) tape.bucket = binding->described();
   for (const Tape::Input& input : tape.inputs) give_to_xla(*input.value, input.layout);
   wait_for_kernels();

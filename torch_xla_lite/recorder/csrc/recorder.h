@@ -195,7 +195,7 @@ class Recording {
     for (const auto& binding : tape_.bindings) {
       const Bucket::Call* const call = binding->admit(tape_.ops, call_.key);
       if (!call) continue;
-      if (!tape_.has_run && binding->bucket->trial.is_open()) {
+      if (!tape_.has_run && binding->bucket->expected.trial.is_open()) {
         if (plan ? !binding->matches(call->answer, plan->answer()) : !plan_from(*call, *binding)) continue;
         waits = true;
       }

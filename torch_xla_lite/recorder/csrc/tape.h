@@ -11,10 +11,12 @@
 #include <mutex>
 
 #include "layout.h"
+#include "trial.h"
 
 namespace xla_lite {
 
 using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
 
 constexpr int64_t kNoBuffer = 0;
 
@@ -122,6 +124,9 @@ struct Expected {
   Words kept;  // The slots that it keeps, in order.
   Words sites, offsets;  // The offsets that it takes for constants.
   bool takes_any;  // XLA is to make whichever program the tape needs.
+  Trial trial;
+  std::optional<Clock::time_point> last_start;
+  bool was_in_xla = false;
 
   bool continues(size_t position, int64_t plan) const { return position < calls.size() && calls[position] == plan; }
 

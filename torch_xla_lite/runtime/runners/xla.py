@@ -20,6 +20,7 @@ from ..buckets import Buckets
 from ..buffers import BufferTable
 from ..expected_buckets import ExpectedBuckets
 from ..launches import Launches
+from ..prices import exact_trial_runs
 from ..programs import Program, Specializations
 from ..speculation import Speculation
 from ..stored_tapes import StoredTape
@@ -138,6 +139,7 @@ class XlaRunner:
             if program.function.target != target(self._buffers.may_be_sharded):
                 return  # A setting has changed during the compile.
             known = self._specializations(task, is_sharded=False)
+            known.trial_runs = exact_trial_runs()
         known.make_room()
         known.add(program)
         if _is_recorded(task):
@@ -157,6 +159,7 @@ class XlaRunner:
         task = Task(stored.tape, stored.tape.words.tobytes(), NOWHERE)
         known = self._specializations(task, is_sharded=False)
         known.stored.append(stored)
+        known.trial_runs = exact_trial_runs()
         known.expect(stored.tape, stored.static_sites)
 
     def reconfigure(self, serves_first_tier: bool) -> None:
@@ -165,6 +168,7 @@ class XlaRunner:
         self._expected_buckets.forget()
         for known in self._known.values():
             known.withdraw()
+            known.trial_runs = 0
 
     def moving_sites(self, task: Task) -> set[int]:
         return self._specializations(task, is_sharded=False).moving_sites(task.tape)
