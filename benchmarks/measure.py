@@ -26,7 +26,7 @@ _LONGEST_LEAD = 4  # In steps, of the host over the device.
 _MOST_SETTLING_BLOCKS = 4
 _MOST_ATTEMPTS = 3
 _POLICY_SECONDS = 120
-_TRIAL_STEPS = 20
+_TRIAL_STEPS = 32
 
 
 @dataclass(frozen=True)

@@ -356,7 +356,7 @@ def test_a_gpu_leaves_a_few_tiny_ops_and_their_read_on_the_first_tier(
 @pytest.mark.skipif(xl.platform() != "cpu", reason="an accelerator keeps every exact program")
 @pytest.mark.parametrize(("slow", "length"), [("xla", 37), ("pytorch", 38)])
 def test_the_quicker_runner_keeps_a_tape_on_a_cpu(slow, length, eager_to_compile, monkeypatch):
-    monkeypatch.setattr(prices, "TRIAL_RUNS", 3)
+    monkeypatch.setattr(prices, "_TRIAL_RUNS", 3)
     runners = []
 
     def program(device):

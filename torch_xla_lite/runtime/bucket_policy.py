@@ -13,20 +13,12 @@ from .buckets import SAMPLES_NEEDED, Buckets, Family
 from .buffers import BufferTable
 from .expected_buckets import Entry, ExpectedBuckets, Template
 from .patterns import Sample
-from .prices import (
-    LAUNCH_SECONDS,
-    LEAST_GAIN,
-    NEVER,
-    TRIAL_RUNS,
-    Reply,
-    count_ops,
-    price,
-    report_later,
-)
+from .prices import LAUNCH_SECONDS, LEAST_GAIN, NEVER, Reply, count_ops, price, report_later
 from .programs import Program
 from .runners import Task
 from .runners.xla import target
 
+TRIAL_RUNS = 9  # On each runner.
 # Padding spends what fusion saves, so a bucket is trusted to save only this much of an op's time.
 _OP_SECONDS = 8e-6
 _SAMPLES_WANTED, _MOST_LOOKS = 5, 32

@@ -19,7 +19,7 @@ _CORES_TO_SPARE = 4
 _FEW_OPERANDS, _FEW_BYTES = 64, 1 << 20
 LAUNCH_SECONDS, LEAST_GAIN = 0.0003, 0.05
 NEVER = 1 << 62
-TRIAL_RUNS = 9  # On each runner.
+_TRIAL_RUNS = 15  # On each runner. A program's first three or four are slow.
 
 
 class Reply(NamedTuple):
@@ -37,7 +37,7 @@ def report_later(sightings: int, seconds: float, missing: float) -> Reply:
 def exact_trial_runs() -> int:
     """On a CPU, XLA is often the slower. An accelerator has no such trial: there a change of runner
     drains the queue, so each of a step's tapes would lose while another is on the first tier."""
-    return TRIAL_RUNS if backend.platform() == "cpu" and not config.compile_after else 0
+    return _TRIAL_RUNS if backend.platform() == "cpu" and not config.compile_after else 0
 
 
 def _is_outweighed_by_its_launch(tape: Tape) -> bool:
