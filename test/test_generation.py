@@ -21,7 +21,7 @@ def model(request):
     return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).eval()
 
 
-def work_of(model, tokens, **options):
+def compiles_of(model, tokens, **options):
     def generate(device):
         prompt = torch.tensor([[464, 307, 286, 262, 318]]).to(device)
         return model.to(device).generate(
@@ -36,23 +36,20 @@ def work_of(model, tokens, **options):
     with counting() as added:
         assert generate(DEVICE).tolist() == expected
     assert len(expected[0]) == 5 + tokens and len(set(expected[0][5:])) > 2
-    return added
+    return added.compiles
 
 
 @pytest.mark.parametrize("cache", ["static", None])
 def test_with_xla_alone_a_few_buckets_serve_all_lengths(model, cache):
     xl.config.buckets = True
-    added = work_of(model, 50, cache_implementation=cache)
-    # Some versions of transformers read the mask too, which cuts each token's tape in two.
-    tapes = added.executions // 50
-    assert tapes in (1, 2) and added.compiles <= 4 + 8 * tapes
+    assert compiles_of(model, 50, cache_implementation=cache) <= 12
 
 
 def test_with_a_growing_cache_compile_after_compiles_only_what_repeats(model):
     if pytorch.hardware() is None:
         pytest.skip(f"this PyTorch has no kernels for {xl.platform()}")
     xl.config.compile_after = 3
-    assert work_of(model, 20).compiles <= 3
+    assert compiles_of(model, 20) <= 3
 
 
 class Tally(torch.nn.Module):
@@ -86,27 +83,27 @@ def tallied(model, monkeypatch):
     ],
 )
 def test_passes_over_a_static_cache_go_to_dynamo_once_that_pays(tallied, options, plain_passes):
-    work_of(tallied, 9, **options)
+    compiles_of(tallied, 9, **options)
     assert tallied.transformer.drop.plain == plain_passes
 
 
 def test_a_model_that_dynamo_cannot_trace_goes_on_without_it(tallied):
     texts = []
     tallied.lm_head.register_forward_hook(lambda _, x, y: texts.append(str(y.max().cpu())))
-    work_of(tallied, 9, cache_implementation="static")
+    compiles_of(tallied, 9, cache_implementation="static")
     assert tallied.transformer.drop.plain == 9 and len(texts) == 2 * 9
 
 
 def test_a_pass_that_never_repeats_is_traced_only_as_often_as_is_paid_for(tallied):
     seen = []
     tallied.lm_head.register_forward_hook(lambda _, x, y: seen.append(y + len(seen)))
-    work_of(tallied, 14, cache_implementation="static")
+    compiles_of(tallied, 14, cache_implementation="static")
     assert tallied.transformer.drop.plain == 12 and len(seen) == 2 * 14
 
 
 def test_generate_stays_plain_where_compiling_is_turned_off(tallied):
     with torch.compiler.set_stance("force_eager"):
-        work_of(tallied, 9, cache_implementation="static")
+        compiles_of(tallied, 9, cache_implementation="static")
     assert tallied.transformer.drop.plain == 9
 
 
