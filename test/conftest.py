@@ -14,6 +14,7 @@ os.environ.setdefault("XLA_LITE_BUCKETS", "0")
 import torch
 
 import torch_xla_lite as xl
+from torch_xla_lite.runtime.runners import pytorch
 from torch_xla_lite.runtime.state import runtime
 
 # A suite is steady recompiling, and the one warning would land in whichever test came next.
@@ -36,3 +37,9 @@ def isolated():
     finally:
         for name, value in saved.items():
             setattr(xl.config, name, value)
+
+
+@pytest.fixture
+def needs_kernels():
+    if pytorch.hardware() is None:
+        pytest.skip(f"this PyTorch has no kernels for {xl.platform()}")

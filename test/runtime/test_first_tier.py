@@ -1,31 +1,19 @@
 """PyTorch's kernels run a tape until XLA has a program for it."""
 
-import json
-import time
-import warnings
-from types import SimpleNamespace
-
 import jax.numpy as jnp
 import pytest
 import torch
 from faults import assert_whole, counted, unknown_to_the_host
-from oracle import DEVICE, assert_close, assert_same, counting, run_python
+from oracle import DEVICE, assert_close, assert_same, counting
 from torch import nn
 from torch.nn import functional
 
 import torch_xla_lite as xl
-from torch_xla_lite.runtime import policy, prices
-from torch_xla_lite.runtime.runners import pytorch
-from torch_xla_lite.runtime.runners.xla import XlaRunner
 from torch_xla_lite.runtime.state import runtime
 
+pytestmark = pytest.mark.usefixtures("needs_kernels")
+
 NEVER = 1000
-
-
-@pytest.fixture(autouse=True)
-def needs_kernels():
-    if pytorch.hardware() is None:
-        pytest.skip(f"this PyTorch has no kernels for {xl.platform()}")
 
 
 def eagerly(program, **tolerances):
@@ -34,24 +22,6 @@ def eagerly(program, **tolerances):
         assert_same(program, **tolerances)
     assert added.eager_runs and not added.executions
     return added
-
-
-def test_compiles_on_the_nth_sighting():
-    xl.config.compile_after = 3
-    x, seen = torch.zeros(31).to(DEVICE), []
-    for step in range(5):
-        with counting() as added:
-            assert x.add_(1).tolist() == [step + 1] * 31
-        seen.append((added.eager_runs, added.compiles, added.executions))
-    assert seen == [(1, 0, 0), (1, 0, 0), (0, 1, 1), (0, 0, 1), (0, 0, 1)]
-
-
-def test_compiles_as_usual_where_pytorch_has_no_kernels(monkeypatch):
-    monkeypatch.setattr(pytorch, "hardware", lambda: None)
-    xl.config.compile_after = NEVER
-    with counting() as added:
-        assert torch.ones(32, device=DEVICE).sum().item() == 32
-    assert (added.eager_runs, added.executions) == (0, 1)
 
 
 def test_views_writes_and_dtypes():
@@ -307,85 +277,6 @@ def test_a_computed_index_raises_at_its_call():
     assert_whole(x)
 
 
-@pytest.fixture
-def eager_to_compile(monkeypatch):
-    monkeypatch.setattr(policy, "price", lambda tape: 0)
-    xl.config.compile_after = None
-
-
-def train(device, width, lengths, after_step=lambda: None):
-    model = nn.Sequential(nn.Conv2d(2, width, 3), nn.BatchNorm2d(width), nn.Flatten(2))
-    model.to(device, memory_format=torch.channels_last)
-    optimizer, losses = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5), []
-    for length in lengths:
-        loss = model(torch.randn(2, 2, 4, length).to(device)).sin().mean()
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-        after_step()
-    return losses, dict(model.state_dict())
-
-
-def test_what_repeats_moves_to_xla_and_the_runners_share_the_weights(eager_to_compile):
-    lengths = [5, 5, 5, 5, 5, 6, 5, 7, 5, 5]
-    with counting() as added:
-        assert_same(lambda device: train(device, 3, lengths, runtime.background.wait))
-    assert (added.compiles, added.executions) == (1, 5)
-    assert added.ops["xla"] and added.ops["pytorch"] and added.uploads == 10 + 7
-
-
-@pytest.mark.parametrize("is_traced", [False, True])
-@pytest.mark.parametrize(("length", "compiles"), [(23, 0), (1 << 20, 1)])
-def test_a_gpu_leaves_a_few_tiny_ops_and_their_read_on_the_first_tier(
-    length, compiles, is_traced, monkeypatch
-):
-    monkeypatch.setattr(prices, "backend", SimpleNamespace(platform=lambda: "cuda"))
-    monkeypatch.setattr(prices, "_LOWERING", (0, 0))
-    monkeypatch.setattr(prices, "_COMPILING", (0, 0))
-    xl.config.compile_after = None
-    x = torch.ones(length).to(DEVICE)
-    largest = torch.compile(lambda x: x.add(2).max(), dynamic=False, disable=not is_traced)
-    with counting() as added:
-        for _ in range(5):
-            assert largest(x).item() == 3
-            runtime.background.wait()
-    assert added.compiles == compiles
-
-
-@pytest.mark.skipif(xl.platform() != "cpu", reason="an accelerator keeps every exact program")
-@pytest.mark.parametrize(("slow", "length"), [("xla", 37), ("pytorch", 38)])
-def test_the_quicker_runner_keeps_a_tape_on_a_cpu(slow, length, eager_to_compile, monkeypatch):
-    monkeypatch.setattr(prices, "_TRIAL_RUNS", 3)
-    runners = []
-
-    def program(device):
-        x = torch.zeros(length).to(device)
-        for _ in range(16):
-            with counting() as step:
-                x.add_(1).sum().item()
-            runtime.background.wait()
-            runners.extend(step.ops)
-            time.sleep(0.05 * (slow in step.ops))
-        return x
-
-    with counting() as added:
-        assert_same(program)
-    trial = runners[runners.index("xla") :]
-    assert added.compiles == 1 and trial[:8] == ["xla"] * 4 + ["pytorch"] * 4
-    assert set(trial[8:]) == {"xla", "pytorch"} - {slow}
-
-
-def test_a_compile_that_fails_warns_once_and_changes_nothing(eager_to_compile, monkeypatch):
-    monkeypatch.setattr(XlaRunner, "build", lambda *_: 1 / 0)
-    with warnings.catch_warnings(record=True) as caught, counting() as added:
-        warnings.simplefilter("always")
-        assert_same(lambda device: train(device, 4, [5] * 4 + [6] * 4, runtime.background.wait))
-        xl.sync()
-    (warning,) = caught
-    assert "could not compile" in str(warning.message) and not added.executions
-
-
 @pytest.mark.parametrize("is_bad", [False, True])
 def test_a_tape_that_leaves_its_program_midway_is_replayed(is_bad):
     xl.config.compile_after = 2
@@ -452,68 +343,3 @@ def test_every_kind_of_tensor_passes_between_the_runners(dtype):
         for xl.config.compile_after in order:
             x = x.to(DEVICE).clone()
         assert x.cpu().to(torch.complex128).equal(expected.to(torch.complex128))
-
-
-def test_deterministic_mode_changes_runner_at_a_fixed_step(eager_to_compile):
-    x, runners = torch.ones(19).to(DEVICE), []
-    torch.use_deterministic_algorithms(True)
-    try:
-        for _ in range(70):
-            with counting() as added:
-                x.exp().sum().item()
-            runners.append(added.executions)
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert runners == [0] * 63 + [1] * 7
-
-
-SCRIPT = """
-    import json, sys, threading, torch, torch_xla_lite as xl
-    from torch_xla_lite.runtime import policy
-    from torch_xla_lite.runtime.state import runtime
-    policy.price = lambda tape: 0
-    torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout()).to("xla_lite")
-    losses = []
-    for x in torch.randn(5, 3, 4).to("xla_lite"):
-        losses.append(model(x * torch.arange(4, device="xla_lite")).sum().item())
-        {each_step}
-    m = xl.metrics.snapshot()
-    has_dynamo = "torch._dynamo" in sys.modules
-    print(json.dumps([losses, m.compiles, m.disk_hits, m.eager_runs, has_dynamo]))
-"""
-
-
-def test_a_second_process_uses_the_disk_from_its_first_step(tmp_path):
-    script = SCRIPT.format(each_step="runtime.background.wait()")
-    unset = {"XLA_LITE_CACHE_SIZE": "", "XLA_LITE_COMPILE_AFTER": ""}
-    runs = (run_python(script, XLA_LITE_CACHE_DIR=str(tmp_path), **unset) for _ in range(2))
-    (losses, *cold), (again, *warm) = (json.loads(run.stdout) for run in runs)
-    assert (cold, warm) == ([1, 0, 2, False], [0, 1, 0, False])
-    assert_close(again, losses)
-
-
-def test_the_exit_survives_a_lowering_that_is_inside_jaxlib():
-    script = """
-        import threading, jax, torch, torch_xla_lite
-        from torch_xla_lite.runtime import policy
-        from torch_xla_lite.runtime.state import runtime
-
-        @jax.jit
-        def never_traced():
-            while True:
-                has_begun.set()
-
-        has_begun, policy.price = threading.Event(), lambda tape: 0
-        runtime.xla.build = lambda *_: never_traced()
-        while not has_begun.is_set():
-            torch.ones(2).to("xla_lite").exp().sum().item()
-    """
-    assert run_python(script, timeout=120, XLA_LITE_COMPILE_AFTER="").returncode == 0
-
-
-def test_the_exit_does_not_wait_for_a_compile():
-    never_ends = "runtime.xla.build = lambda *_: threading.Event().wait()"
-    script = SCRIPT.format(each_step=never_ends) + "    sys.exit(7)"
-    result = run_python(script, check=False, timeout=120, XLA_LITE_COMPILE_AFTER="")
-    assert result.returncode == 7 and json.loads(result.stdout)[1:4] == [0, 0, 5]
