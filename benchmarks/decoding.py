@@ -16,8 +16,6 @@ from .arithmetic import Work
 from .loops import Loop
 from .modes import Backend, XlaLite
 
-_LEAD_IN_TOKENS = 1000
-
 
 def _tokens_of(text: Tensor, backend: Backend) -> list[Tensor]:
     return [token.clone().to(backend.device) for token in text.split(1, dim=1)]
@@ -92,7 +90,9 @@ class Generation(Loop):
         self.answer = _tokens_of(workload.answer, backend)
         self.is_stock = isinstance(backend, XlaLite) and backend.compile_options is None
         if self.is_stock:
-            self.lead_in_steps = _LEAD_IN_TOKENS // (len(self.answer) - 1)
+            from torch_xla_lite.support.patches.generation import PASSES_BEFORE_COMPILING
+
+            self.lead_in_steps = PASSES_BEFORE_COMPILING // (len(self.answer) - 1)
             return
         plain = self.module.forward
         compiled = backend.compile(plain)

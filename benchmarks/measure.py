@@ -26,7 +26,6 @@ _LONGEST_LEAD = 4  # In steps, of the host over the device.
 _MOST_SETTLING_BLOCKS = 4
 _MOST_ATTEMPTS = 3
 _POLICY_SECONDS = 120
-_TRIAL_STEPS = 32
 
 
 @dataclass(frozen=True)
@@ -103,13 +102,15 @@ def time_samples(step: Callable[[], object], steps: int, backend: Backend) -> li
 
 def await_the_policy(step: Callable[[], object], seconds: float, backend: Backend) -> None:
     """Runs until the default policy has tried XLA on most of a step, if it does so in time."""
+    from torch_xla_lite.runtime.prices import exact_trial_runs
+
     deadline, ops = time.monotonic() + seconds, Counter[str]()
     while 2 * ops["xla"] <= ops.total() and time.monotonic() < deadline:
         before = _ops(backend)
         time_block(step, 1, backend)
         ops = _ops(backend) - before
-    if not backend.on_gpu:
-        time_block(step, _TRIAL_STEPS, backend)
+    if runs := exact_trial_runs():  # A run's time is known only once the next has ended.
+        time_block(step, 2 * (runs + 1), backend)
 
 
 def measure(

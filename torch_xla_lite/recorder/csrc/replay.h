@@ -103,7 +103,7 @@ class Replay {
         knows_all &= bool(operands.tensors.back().shadow);
       }
       // PyTorch's decompositions vouch for such indices. They are checked, but no step waits for that.
-      const bool is_vouched = !plan->body && plan->signature.op->precondition == Precondition::kVouched;
+      const bool is_vouched = plan->signature.op->precondition == Precondition::kVouched;
       if (!is_vouched && !xla_lite::passes_on_host(*plan, operands)) return false;
       if (!computes || !knows_all) continue;
       size_t slot = at.slots;
