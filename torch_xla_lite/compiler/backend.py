@@ -245,36 +245,47 @@ def target(has_mesh: bool = False) -> Target:
     )
 
 
+def _tuning() -> dict[str, Any]:
+    return {"cpu": _CPU_TUNING, "cuda": _GPU_TUNING}.get(platform(), {})
+
+
 @functools.cache
-def _known_tuning() -> dict[str, Any]:
+def _refused_tuning() -> set[str]:
     """XLA renames and retires its options, and refuses any that it does not know."""
-    known = dict({"cpu": _CPU_TUNING, "cuda": _GPU_TUNING}.get(platform(), {}))
+    known = dict(_tuning())
     while True:
         try:
             jax.jit(lambda: ()).lower().compile(known)
-            return known
+            return _tuning().keys() - known.keys()
         except jax.errors.JaxRuntimeError as error:
             if not (refused := [name for name in known if name in str(error)]):
                 raise
             del known[refused[0]]
 
 
-def compiler_options(deterministic: bool = False, is_replayed: bool = False) -> dict[str, Any]:
+def wanted_options(deterministic: bool = False, is_replayed: bool = False) -> dict[str, Any]:
     """Ours, less any that the user sets in XLA_FLAGS.
 
     `deterministic` says that the program's ops asked for that, even if the mode has ended since.
     """
     # Otherwise XLA may drop the rounding in float32 -> bfloat16 -> float32.
-    options: dict[str, Any] = {"xla_allow_excess_precision": False, **_known_tuning()}
+    options: dict[str, Any] = {"xla_allow_excess_precision": False, **_tuning()}
     if platform() == "cuda" and (deterministic or torch.are_deterministic_algorithms_enabled()):
         options[DETERMINISM] = True
-    if jax.distributed.is_initialized():  # Ranks compile different programs, at different times.
+    # Ranks compile different programs, at different times.
+    if _start.is_imported and jax.distributed.is_initialized():
         options["xla_gpu_shard_autotuning"] = False
     flags = os.environ.get("XLA_FLAGS", "")
     options = {name: value for name, value in options.items() if f"--{name}" not in flags}
     if is_replayed and platform() == "cuda":  # XLA's own graphs cannot be captured in ours.
         options["xla_gpu_enable_command_buffer"] = ""
     return options
+
+
+def compiler_options(wanted: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Those that XLA takes. Finding out costs a compile, which a process that loads is spared."""
+    wanted = wanted_options() if wanted is None else wanted
+    return {name: value for name, value in wanted.items() if name not in _refused_tuning()}
 
 
 def _enter_our_settings(stack: ExitStack) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..ir.layout import DTYPE_NAMES, Layout
 from ..ir.nodes import Call, CopyFrom, Input, Node, Result, Scalar, View
 from ..support.locations import Location
+from ..support.pacing import with_pauses
 from .function import GraphFunction
 
 _LOOK_AHEAD = 8  # Ops, for one that has only moved up.
@@ -98,7 +99,7 @@ def summarize(function: GraphFunction) -> Summary:
         return _Tensor(node.window.layout, whole, static.get(node.window.site), origins[index])
 
     ops = []
-    for index, call in calls.items():
+    for index, call in with_pauses(calls.items()):
         operands = [nodes[operand] for operand in call.operands]
         tensors = [x for i, x in enumerate(call.operands) if i not in call.kernel.unread]
         ops.append(

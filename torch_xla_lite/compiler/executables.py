@@ -22,6 +22,7 @@ from ..support.counters import totals
 from ..support.hashing import digest
 from ..support.locations import Location
 from ..support.lru import Lru
+from ..support.pacing import pauses_at_calls
 from ..support.settings import config
 from ..support.stages import announced, stage
 from . import backend, cudnn, disk_cache, ffi, jobs, keys, replays, subnormals, tuning_cache
@@ -38,6 +39,7 @@ class Executable:
     """Attributes:
     loaded: on JAX's own client, unless there is a `load_for_jax`.
     load_for_jax: for one that is loaded to be captured, and may never be launched otherwise.
+    options: XLA's, which a load on another device has to repeat.
     source_key: of the text that it was compiled from, under `config.verify`.
     obstacle: what keeps the core from replaying it.
     targets: of its custom calls, as `_CUSTOM_CALL_TARGETS` names them.
@@ -45,6 +47,7 @@ class Executable:
     """
 
     loaded: jax.stages.Compiled
+    options: dict[str, Any]
     checks: Sequence[CheckInfo]
     source_key: str | None
     obstacle: str | None
@@ -71,11 +74,11 @@ class Executable:
 
     @cached_property
     def for_capture(self) -> Any:
-        return replays.load_for_capture(self.loaded)
+        return jax_internals.runner_on(replays.capturing_device(), self.loaded, self.options)
 
     def verify(self, function: GraphFunction, tape: Tape, split: Partitioning | None) -> None:
         """Lowers a function that a cache has found this for, to see that it is the same."""
-        with stage("verify"):
+        with stage("verify"), pauses_at_calls():
             found = _source_key(lower(function, tape, split), function.checks)
         if self.source_key not in (None, found):
             raise InvalidGraph("Two different programs have the same key.")
@@ -176,13 +179,13 @@ class Executables:
         name: str | None,
         in_background: bool,
     ) -> Executable:
+        options = function.wanted_options()
         if in_background and name:
-            options = function.compiler_options() if backend.has_started() else None
             with contextlib.suppress(StaysHere):
                 entry = self.process.call(_compile_to_entry, function, tape, options)
                 key = _store(name, entry)
                 return replace(_from_entry(entry, function, None), key=key)
-        executable = _compile(function, tape, split, function.compiler_options(), in_background)
+        executable = _compile(function, tape, split, options, in_background)
         if name and disk_cache.folder():
             with contextlib.suppress(Exception):  # Not every program can be stored.
                 _store(name, _as_entry(executable))
@@ -216,10 +219,11 @@ def _compile(
     function: GraphFunction,
     tape: Tape,
     partitioning: Partitioning | None,
-    options: dict[str, Any],
+    wanted_options: dict[str, Any],
     is_polite: bool = False,
 ) -> Executable:
-    with stage("lower"):
+    options = backend.compiler_options(wanted_options)
+    with stage("lower"), pauses_at_calls():
         lowered = lower(function, tape, partitioning)
         module, text = lowered.compiler_ir(), lowered.as_text()
     source_key = _source_key(lowered, function.checks)
@@ -241,7 +245,8 @@ def _compile(
     homes = (len(compiled.out_info) - function.donated) * function.target.is_replayed
     targets = [name for name in _CUSTOM_CALL_TARGETS if name in text]
     sizes = _memory_of(compiled, homes)
-    return Executable(compiled, function.checks, source_key, obstacle, homes, targets, *sizes)
+    checks = function.checks
+    return Executable(compiled, options, checks, source_key, obstacle, homes, targets, *sizes)
 
 
 def _memory_of(compiled: jax.stages.Compiled, homes: int) -> tuple[int, int]:
@@ -254,9 +259,9 @@ def _memory_of(compiled: jax.stages.Compiled, homes: int) -> tuple[int, int]:
     return scratch, scratch + fresh + given
 
 
-def _compile_to_entry(function: GraphFunction, tape: Tape, options: dict[str, Any] | None) -> bytes:
+def _compile_to_entry(function: GraphFunction, tape: Tape, options: dict[str, Any]) -> bytes:
     """In the compiler's process."""
-    executable = _compile(function, tape, None, options or function.compiler_options())
+    executable = _compile(function, tape, None, options)
     try:
         return _as_entry(executable)
     except Exception as error:
@@ -275,7 +280,6 @@ def _from_entry(
     serialized, made_for, described = pickle.loads(entry)
     for name in described["targets"]:  # A GPU's code is compressed, and does not show them.
         _CUSTOM_CALL_TARGETS[name]()
-    options = function.compiler_options()
 
     def load(device: Any) -> Any:
         with jobs.capture_gate.closed(), backend.our_settings():
@@ -283,7 +287,7 @@ def _from_entry(
                 return serialize_executable.deserialize_and_load(
                     *serialized, execution_devices=partitioning.devices
                 )
-            return jax_internals.load_compiled(serialized, made_for, device, options)
+            return jax_internals.load_compiled(serialized, made_for, device, described["options"])
 
     if replays.is_captured(function.target) and not described["obstacle"]:
         described["load_for_jax"] = partial(load, backend.device())

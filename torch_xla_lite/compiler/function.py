@@ -15,6 +15,7 @@ from ..ir.tape import Tape
 from ..lowerings.context import PASSED
 from ..lowerings.lazy import jax, jnp
 from ..support.hashing import digest
+from ..support.pacing import with_pauses
 from . import backend, early_results, host_scalars, replays, subnormals
 from .fusion import vocabulary
 from .keys import graph_key
@@ -66,7 +67,7 @@ class GraphFunction:
             return picks[source].setdefault(index, len(picks[source]))
 
         static, dynamic = set[int](), _lists_that_move(graph, moving_sites)
-        for node in graph.nodes:
+        for node in with_pauses(graph.nodes):
             if isinstance(node, Input):
                 node = replace(node, index=positions[node.index])
             elif isinstance(node, Scalar) and node.source == "offsets":
@@ -120,10 +121,10 @@ class GraphFunction:
     def known_key(self) -> str | None:
         return self.key()
 
-    def compiler_options(self) -> dict[str, Any]:
+    def wanted_options(self) -> dict[str, Any]:
         calls = (node for node in self.graph.nodes if isinstance(node, Call))
         is_deterministic = any(call.kernel.is_deterministic for call in calls)
-        return backend.compiler_options(is_deterministic, self.target.is_replayed)
+        return backend.wanted_options(is_deterministic, self.target.is_replayed)
 
     def jitted(self, runs_here: bool = True, **options: Any) -> Any:
         def xla_lite(*arguments: Any) -> tuple[jax.Array, ...]:

@@ -15,6 +15,7 @@ from ..ir.tape import Tape
 from ..ir.task import Task
 from ..ir.verifier import InvalidGraph
 from ..support.hashing import digest
+from ..support.pacing import with_pauses
 from ..support.protocol import KeyField, Stands
 from ..support.settings import config
 from .padding.relations import Relation, Relations
@@ -120,7 +121,7 @@ class Sample:
         literal = Stands.FOR_ITSELF, Stands.FOR_ITS_SLOT
         whole, *of_calls = (
             lists(np.where(np.isin(kinds, literal), words, 0).tolist(), kinds.tolist())
-            for words, kinds in zip(parts, stands, strict=True)
+            for words, kinds in with_pauses(zip(parts, stands, strict=True))
         )
         calls: dict[tuple[int, ...], int] = {}
         order = [

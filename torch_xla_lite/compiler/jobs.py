@@ -8,7 +8,6 @@ import os
 import queue
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Generic, TypeVar
@@ -26,7 +25,6 @@ T = TypeVar("T")
 _DONE = object()
 _STACK_BYTES = 64 << 20  # XLA's passes recurse along long chains of ops.
 _NICENESS = 10
-_SLICE_SECONDS = 0.025
 
 
 def start_thread(target: Callable[[], None], name: str) -> threading.Thread:
@@ -110,28 +108,6 @@ class Job(Generic[T]):
 def run_to_the_end(function: Callable[[], T]) -> T:
     """On a job's thread, with a wait that no signal ends."""
     return shielded(Job(function).wait)()
-
-
-@contextmanager
-def paced() -> Iterator[None]:
-    """Has this thread pause for half of the time.
-
-    PyTorch lets go of the GIL in each op, and a thread that is busy in Python then keeps it for
-    5 ms. Without pauses a step would last for as long as the work beside it does.
-    """
-    deadline = time.perf_counter() + _SLICE_SECONDS
-
-    def at_each_call(*_: object) -> None:
-        nonlocal deadline
-        if time.perf_counter() > deadline:
-            time.sleep(_SLICE_SECONDS)
-            deadline = time.perf_counter() + _SLICE_SECONDS
-
-    sys.settrace(at_each_call)
-    try:
-        yield
-    finally:
-        sys.settrace(None)
 
 
 class CaptureGate:

@@ -16,6 +16,7 @@ from ..lowerings import lazy
 from ..lowerings.lazy import jax
 from ..support import jax_internals
 from ..support.hashing import digest
+from ..support.pacing import with_pauses
 from . import backend, subnormals
 
 jaxlib = lazy.module("jaxlib")
@@ -47,11 +48,11 @@ def graph_key(graph: Graph, offsets: Sequence[object], target: Target) -> str | 
     """
     kernels = dict.fromkeys(node.kernel for node in graph.nodes if isinstance(node, Call))
     numbers = {kernel: number for number, kernel in enumerate(kernels)}
-    fingerprints = [kernel.fingerprint(target) for kernel in kernels]
+    fingerprints = [kernel.fingerprint(target) for kernel in with_pauses(kernels)]
     if None in fingerprints:
         return None
     nodes = []
-    for node in graph.nodes:
+    for node in with_pauses(graph.nodes):
         detail: object = None
         match node:
             case Call():
@@ -89,7 +90,7 @@ def of_executable(entry: str) -> str:
         entry=entry,
         backend=_backend(),
         jax_settings={name: repr(value) for name, value in settings},
-        options=backend.compiler_options(),
+        options=backend.wanted_options(),
         keeps_subnormals=subnormals.are_mended(),
     )
 

@@ -27,9 +27,10 @@ from ..ir.verifier import InvalidGraph
 from ..lowerings import Lowering, load_all
 from ..lowerings.lazy import jax
 from ..support.counters import totals
+from ..support.pacing import pause_if_due
 from ..support.settings import config
 from ..support.torch_internals import OpOverload, find_op
-from . import backend, jobs
+from . import backend, jobs, replays
 
 T = TypeVar("T")
 
@@ -58,6 +59,7 @@ def _our_lowering(op: str, number: int) -> Lowering:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        pause_if_due()
         if isinstance(value, OpOverload):
             return find_op, (value.name(),)
         if isinstance(value, Lowering):
@@ -107,7 +109,7 @@ class CompilerProcess:
             shutil.rmtree(child.folder, ignore_errors=True)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        """From one background thread at a time, which starts JAX here while it waits."""
+        """From one background thread at a time, which gets ready to load while it waits."""
         request = io.BytesIO()
         settings = {name: getattr(config, name) for name in _SETTINGS}
         try:
@@ -122,7 +124,7 @@ class CompilerProcess:
         try:
             with jobs.open_to_finalizers():
                 child.connection.send_bytes(request.getbuffer())
-            backend.can_compile()
+            _get_ready_to_load()
             with jobs.open_to_finalizers():
                 outcome, seconds = child.connection.recv()
         except (EOFError, OSError):
@@ -151,6 +153,12 @@ class CompilerProcess:
         if code == -signal.SIGKILL:  # By the core, or by Linux.
             return MemoryError("the compiler has had to give up its memory")
         return CompilerDied(f"the compiler has ended with status {code}. {lines[-1]}".strip())
+
+
+def _get_ready_to_load() -> None:
+    if backend.can_compile() and replays.is_captured(backend.target()):
+        with jobs.capture_gate.closed(), contextlib.suppress(Exception):  # The load will tell.
+            replays.capturing_device()
 
 
 def _plain_jax_settings() -> dict[str, Any]:

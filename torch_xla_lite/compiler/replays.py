@@ -163,11 +163,6 @@ def _capture(run: Any, interface: Interface, addresses: Sequence[int]) -> None:
     bindings.end_captured_run([(address, _nbytes(x)) for x, address in placed])
 
 
-def load_for_capture(compiled: jax.stages.Compiled) -> Any:
-    options = backend.compiler_options(is_replayed=True)
-    return jax_internals.runner_on(capturing_device(), compiled, options)
-
-
 def link(guard: int, executable: Any, interface: Interface) -> tuple[object, int]:
     """Gives the guard its program, or raises. Returns the kernels' owner and the scratch's size."""
     device, sizes = capturing_device(), list(map(_nbytes, interface.buffers))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..support.pacing import with_pauses
 from ..support.protocol import Entry, Operand
 from .layout import Layout
 from .nodes import (
@@ -44,7 +45,7 @@ class Decoder:
         self._inputs = self._calls = 0
         self._scalars = {"integers": 0, "floats": 0}
         reader = iter(words.tolist())
-        for entry in reader:
+        for entry in with_pauses(reader):
             if entry >= 0:
                 self._add_call((kept or plans)[entry], reader)
             elif entry == Entry.INPUT:

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from ..lowerings.registry import Rounding
+from ..support.pacing import with_pauses
 from .layout import Layout
 from .nodes import Call, CopyFrom, Graph, Kernel, Node, Scalar, SizeRules, View
 
@@ -78,7 +79,7 @@ def outline_of(graph: Graph) -> Outline:
     owners: list[int] = []
     roundings: set[Rounding] = set()
     sums: list[tuple[int, ...]] = []
-    for index, node in enumerate(graph.nodes):
+    for index, node in with_pauses(enumerate(graph.nodes)):
         detail: Hashable = getattr(node, "index", None)
         for layout in _layouts(node):
             structures.append(structure_of(layout))
@@ -122,7 +123,7 @@ def resized(graph: Graph, numbers: Sequence[Any]) -> Graph:
     """The graph with these in the place of its outline's numbers."""
     remaining, nodes = iter(numbers), []
     kernels: dict[Hashable, Kernel] = {}
-    for node in graph.nodes:
+    for node in with_pauses(graph.nodes):
         layouts = [with_numbers(layout, remaining) for layout in _layouts(node)]
         if isinstance(node, Call):
             usual = node.kernel.outline[1]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, ParamSpec
 
+from ..support.pacing import with_pauses
 from ..support.settings import config
 from .nodes import Call, Graph, Node, Poisoned, Uninitialized
 from .verifier import verify
@@ -46,7 +47,7 @@ def eliminate_dead_code(graph: Graph) -> Graph:
     needed = needed_nodes(graph)
     renumbered = {old: new for new, old in enumerate(sorted(needed))}
     nodes: list[Node] = []
-    for node in map(graph.nodes.__getitem__, renumbered):
+    for node in with_pauses(map(graph.nodes.__getitem__, renumbered)):
         operands = tuple([renumbered[operand] for operand in node.operands])
         nodes.append(node if operands == node.operands else replace(node, operands=operands))
     outputs = [tuple(renumbered[i] for i in history) for history in graph.outputs]

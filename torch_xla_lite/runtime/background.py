@@ -10,6 +10,7 @@ from ..compiler import backend, jobs
 from ..compiler.shield import locked, without_import_lock
 from ..core import bindings
 from ..support.locations import Location
+from ..support.pacing import pace_this_thread
 
 T = TypeVar("T")
 
@@ -24,9 +25,9 @@ class Background:
     def start(self, work: Callable[[], T], finish: Callable[[T | Exception], None]) -> None:
         def run() -> None:
             outcome: T | Exception
+            pace_this_thread()
             try:
-                with jobs.paced():
-                    outcome = jobs.as_compiler(work)
+                outcome = jobs.as_compiler(work)
             except Exception as error:
                 outcome = error.with_traceback(None)
             if not self._is_exiting:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from .pacing import pause_if_due
+
 Action = Callable[[Any], object]
 
 _UNFINISHED = "_initializing"  # The flag that importlib keeps on a spec while its module runs.
@@ -17,6 +19,7 @@ class _Finder:
         self.actions: defaultdict[str, list[Action]] = defaultdict(list)
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        pause_if_due()  # A background thread imports JAX.
         spec: Any = name in self.actions and importlib.machinery.PathFinder.find_spec(name, path)
         if not spec or not spec.loader:
             return None

@@ -16,6 +16,7 @@ from ...ir.outline import resized
 from ...ir.tape import Tape
 from ...lowerings.lazy import jax, jnp, lax
 from ...support.hashing import digest
+from ...support.pacing import with_pauses
 from ...support.settings import config
 from ..function import GraphFunction, donations_of
 from ..keys import graph_key
@@ -129,9 +130,10 @@ class PaddedFunction(GraphFunction):
             return True
 
         nodes = self._general.nodes
+        pairs = zip(self.graph.nodes, nodes, strict=True)
         return [
             index
-            for index, (own, node) in enumerate(zip(self.graph.nodes, nodes, strict=True))
+            for index, (own, node) in enumerate(with_pauses(pairs))
             if isinstance(node, Call) and node != own
             if not takes_padding(node.kernel, *(struct_of(nodes[i]) for i in node.operands))
         ]

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from ...ir.nodes import SizeRules
 from ...lowerings.registry import Rounding
+from ...support.pacing import with_pauses
 
 MOST_SYMBOLS = 8
 _MOST_TERMS, _LARGE = 4, 1 << 20
@@ -162,7 +163,7 @@ def fit(samples: Sequence[Sequence[Any]], is_size: Sequence[bool], rules: SizeRu
     """What the ops' own `rules` explain is not guessed. They are those of one of the samples."""
     changing: dict[Series, list[int]] = {}
     wraps, flags = list[int](), set[Series]()
-    for place, series in enumerate(zip(*samples, strict=True)):
+    for place, series in enumerate(with_pauses(zip(*samples, strict=True))):
         if series.count(series[0]) == len(series):
             continue
         if type(series[0]) is bool:
