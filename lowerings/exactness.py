@@ -45,6 +45,17 @@ def fence(x: Array) -> Array:
     return lax.select(lax.ne(x, x), lax.full_like(x, jnp.nan), x)
 
 
+def computed_once(x: Array) -> Array:
+    """`x`, such that a CPU stores it if several kernels read it.
+
+    There XLA copies cheap ops into each kernel that needs them, however long their chain. A
+    quotient is not among them, if its divisor is no broadcast: see `CpuInstructionFusion`.
+    """
+    if current().platform != "cpu" or not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    return x / jnp.where(jnp.isnan(x), x, 1)
+
+
 _UNFENCED: set[Callable[..., Any]] = set()
 
 
