@@ -58,7 +58,15 @@ def _define_planning() -> Planner:
     plans.describe, plans.derive = bindings.describe_plan, planner.derive
     describe = _started(shielded(planner.describe))
     define_callback("describe(str name, str overload) -> int[]", describe)
-    define_callback("route(int structure, int[] key) -> int[]", shielded(planner.route))
+    expect_training = locked(runtime.compiles.expect_training)
+
+    @shielded
+    def route(structure: int, key: list[int]) -> list[int]:
+        if torch_internals.is_in_backward():
+            expect_training()
+        return planner.route(structure, key)
+
+    define_callback("route(int structure, int[] key) -> int[]", route)
     define_callback(
         "plan(int id, bool is_new, int[] key, int[] ints, int[] floats, int[] ranges) -> int[]",
         shielded(planner.plan),

@@ -76,6 +76,7 @@ class CompileService:
         self._memory, self._background, self._process = memory, background, process
         self._model: CostModel | None = None
         self._is_compiling = False
+        self._may_start_early = True
         self._offsets: Lru[int, tuple[np.ndarray, set[int]]] = Lru(1024)  # And those that move.
         self._samples: Lru[int, list[Sample]] = Lru(8)
         self._families: Lru[object, Family] = Lru(64)
@@ -100,6 +101,16 @@ class CompileService:
         self._process.stop()
         if self._model:
             store.save_history(self._model.history_for_later())
+
+    def expect_training(self) -> None:
+        """In a backward pass. On a GPU the first one lasts seconds, as does the compiler's start,
+        and a loop that trains soon earns a compile, unless an earlier process has made it."""
+        if not self._may_start_early or not backend.has_first_tier() or fixed_hit():
+            return
+        self._may_start_early = False
+        machine = self.model.machine
+        if machine.replays and machine.has_spare_cores and self._memory.has_room_for_a_compiler():
+            self._process.start()
 
     def consider(self, name: int, family: int, tape: Tape, runs: int, seconds: float) -> int:
         """For a tape with no exact program. Gives the count of runs at which to report again."""
@@ -153,6 +164,7 @@ class CompileService:
     def add_stored(self, recipe: Recipe) -> None:
         if recipe.bucket and not self._has_buckets():
             return
+        self._may_start_early = False
         tape = recipe.tape
         if recipe.ends_at_cut_point:
             self._regions.cut_after(tape.path)
