@@ -6,7 +6,7 @@ from typing import cast as assume
 
 from . import full_range
 from .context import check, current
-from .exactness import computed_once, fence, lowering, unfenced
+from .exactness import fence, lowering, unfenced
 from .lazy import Array, function_of, jnp, lax
 from .promotion import (
     Operand,
@@ -35,8 +35,6 @@ def _sum(combine: Callable[..., Array], self: Operand, other: Operand, alpha: Op
     dtype = current().out.dtype
     x, y = _rounded_operands(self, other)
     total = combine(x, y if equals(alpha, 1) else y * rounded(alpha, dtype))
-    if x.ndim and x.shape == y.shape:  # Or each layer would add up the whole residual stream again.
-        return computed_once(total)
     # In a capture numbers are constants, and XLA would add two of those first.
     return fence(total) if 0 in (x.ndim, y.ndim) and dtype.itemsize >= 4 else total
 

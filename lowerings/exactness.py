@@ -48,10 +48,11 @@ def fence(x: Array) -> Array:
 def computed_once(x: Array) -> Array:
     """`x`, such that a CPU stores it if several kernels read it.
 
-    There XLA copies cheap ops into each kernel that needs them, however long their chain. A
-    quotient is not among them, if its divisor is no broadcast: see `CpuInstructionFusion`.
+    There XLA copies cheap ops into each kernel that needs them. With rows of up to 32 elements
+    nothing ends the chain of norms and residual sums, so each layer would compute all earlier ones.
+    A quotient is not cheap, if its divisor is no broadcast: see `CpuInstructionFusion`.
     """
-    if current().platform != "cpu" or not jnp.issubdtype(x.dtype, jnp.floating):
+    if current().platform != "cpu":
         return x
     return x / jnp.where(jnp.isnan(x), x, 1)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from . import exactness, full_range
 from .context import current
-from .exactness import fence, lowering
+from .exactness import computed_once, fence, lowering
 from .lazy import Array, jnp, lax
 from .promotion import cast, opmath, widen
 
@@ -68,7 +68,7 @@ def normalized_layer(
     x = widen(x)
     mean, variance = _moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
     rstd = full_range.rsqrt(variance + eps)
-    return _affine((x - mean) * rstd, weight, bias, shape), mean, rstd
+    return computed_once(_affine((x - mean) * rstd, weight, bias, shape)), mean, rstd
 
 
 @lowering("native_layer_norm", **_EPS)
@@ -95,7 +95,7 @@ def layer_norm_backward(
     normal = (x - mean) * rstd
     scaled = _affine(grad, weight, None, shape)
     grad_input = (scaled - _mean(scaled, inner) - normal * _mean(scaled * normal, inner)) * rstd
-    return grad_input, (grad * normal).sum(outer), grad.sum(outer)
+    return computed_once(grad_input), (grad * normal).sum(outer), grad.sum(outer)
 
 
 def _channel_layout(x: Array) -> tuple[Axes, tuple[int, ...]]:

@@ -159,3 +159,13 @@ def test_a_fence_keeps_a_chain_in_one_kernel():
     x = randn(64, 64).to(DEVICE)
     text = xl.debug.hlo(((x * x + x).exp() * 0.5 - x).tanh(), optimized=True)
     assert text.count("f32[64,64]{1,0} fusion(") == 1
+
+
+def test_a_narrow_residual_stream_is_not_computed_again_in_each_layer():
+    def instructions(layers):
+        x, weight = randn(4, 16).to(DEVICE), randn(16, 16).to(DEVICE)
+        for _ in range(layers):
+            x = F.layer_norm(x + x @ weight, (16,))
+        return xl.debug.hlo(x, optimized=True).count(" = ")
+
+    assert instructions(8) < 2.2 * instructions(4)
