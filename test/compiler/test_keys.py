@@ -78,7 +78,7 @@ def test_verify_catches_two_programs_with_one_key(monkeypatch):
     monkeypatch.setattr(keys, "of_entry", lambda *_: "one for all")
     x = torch.ones(61).to(DEVICE)
     x.sin().cpu()
-    with pytest.raises(RuntimeError, match="different programs have the same key"):
+    with pytest.raises(RuntimeError, match=r"same key\. One has\n.+\nand one"):
         x.cos().cpu()
 
 

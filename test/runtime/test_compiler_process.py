@@ -6,6 +6,7 @@ import signal
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,11 +14,14 @@ from oracle import DEVICE, assert_same, counting, run_python
 from processes import finish, start
 
 import torch_xla_lite as xl
-from torch_xla_lite.compiler import disk_cache, executables, keys, remote, tuning_cache
-from torch_xla_lite.runtime.cost_model import CostModel
+from torch_xla_lite.compiler import backend, disk_cache, executables, keys, remote, tuning_cache
+from torch_xla_lite.planner import tables
+from torch_xla_lite.runtime.cost_model import CostModel, Machine
 from torch_xla_lite.runtime.state import runtime
 
 pytestmark = pytest.mark.usefixtures("needs_kernels")
+
+GPU = Machine(is_cpu=False, has_spare_cores=True, replays=True)
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +49,34 @@ def test_nothing_is_lowered_in_the_jobs_process(monkeypatch):
     added = loop(lambda x: x.sin().flip(0) * 2, 41)
     assert (added.compiles, added.executions, added.disk_hits) == (1, 2, 0)
     assert xl.metrics.snapshot().seconds["lower"] > before
+
+
+def test_the_job_compiles_nothing_to_load_a_program(monkeypatch):
+    xl.config.verify = False
+    monkeypatch.setattr(backend, "_refused_tuning", None)
+    assert loop(lambda x: x.cos().flip(0) * 2, 43).executions == 2
+
+
+@pytest.mark.parametrize(
+    ("machine", "trains", "compile_after", "starts"),
+    [
+        (GPU, True, None, 1),
+        (GPU, False, None, 0),
+        (GPU, True, 5, 0),
+        (GPU._replace(has_spare_cores=False), True, None, 0),
+        (GPU._replace(is_cpu=True, replays=False), True, None, 0),
+    ],
+)
+def test_a_gpus_first_backward_pass_starts_it(machine, trains, compile_after, starts, monkeypatch):
+    xl.config.compile_after = compile_after
+    tables.replan()
+    monkeypatch.setattr(runtime.compiles, "_model", CostModel(machine))
+    monkeypatch.setattr(runtime.compiles, "_may_start_early", True)
+    monkeypatch.setattr(runtime.executables.process, "start", started := mock.Mock())
+    loss = torch.ones(3).to(DEVICE).requires_grad_().sin().tanh().sum()
+    if trains:
+        loss.backward()
+    assert started.call_count == starts
 
 
 def test_a_users_function_is_never_sent():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import pickle
 import threading
 import time
@@ -19,13 +20,23 @@ from ..lowerings import lazy
 from ..lowerings.lazy import jax
 from ..support import jax_internals
 from ..support.counters import totals
-from ..support.hashing import digest
 from ..support.locations import Location
 from ..support.lru import Lru
 from ..support.pacing import pauses_at_calls
 from ..support.settings import config
 from ..support.stages import announced, stage
-from . import backend, cudnn, disk_cache, ffi, jobs, keys, replays, subnormals, tuning_cache
+from . import (
+    backend,
+    cudnn,
+    disk_cache,
+    ffi,
+    jobs,
+    keys,
+    rehearsals,
+    replays,
+    subnormals,
+    tuning_cache,
+)
 from .function import CheckInfo, GraphFunction
 from .partitioning import Partitioning
 from .recompiles import RecompileLog
@@ -40,7 +51,7 @@ class Executable:
     loaded: on JAX's own client, unless there is a `load_for_jax`.
     load_for_jax: for one that is loaded to be captured, and may never be launched otherwise.
     options: XLA's, which a load on another device has to repeat.
-    source_key: of the text that it was compiled from, under `config.verify`.
+    source: the text that it was compiled from and its checks, under `config.verify`.
     obstacle: what keeps the core from replaying it.
     targets: of its custom calls, as `_CUSTOM_CALL_TARGETS` names them.
     extra_bytes: what a run allocates on each device besides its inputs, with its `scratch_bytes`.
@@ -49,8 +60,9 @@ class Executable:
     loaded: jax.stages.Compiled
     options: dict[str, Any]
     checks: Sequence[CheckInfo]
-    source_key: str | None
+    source: str | None
     obstacle: str | None
+    needs_rehearsal: bool
     home_count: int
     targets: Sequence[str]
     scratch_bytes: int
@@ -79,9 +91,13 @@ class Executable:
     def verify(self, function: GraphFunction, tape: Tape, split: Partitioning | None) -> None:
         """Lowers a function that a cache has found this for, to see that it is the same."""
         with stage("verify"), pauses_at_calls():
-            found = _source_key(lower(function, tape, split), function.checks)
-        if self.source_key not in (None, found):
-            raise InvalidGraph("Two different programs have the same key.")
+            found = _source(lower(function, tape, split).as_text(), function.checks)
+        if self.source is not None and self.source != found:
+            lines = itertools.zip_longest(self.source.splitlines(), found.splitlines())
+            stored, lowered = next(pair for pair in lines if pair[0] != pair[1])
+            raise InvalidGraph(
+                f"Two different programs have the same key. One has\n{stored}\nand one\n{lowered}"
+            )
 
 
 serialize_executable = lazy.module("jax.experimental.serialize_executable")
@@ -197,8 +213,8 @@ def _name(function: GraphFunction, split: Partitioning | None) -> str | None:
     return function.known_key and keys.of_entry(function.known_key, placing)
 
 
-def _source_key(lowered: jax.stages.Lowered, checks: Sequence[CheckInfo]) -> str | None:
-    return digest(text=lowered.as_text(), checks=checks) if config.verify else None
+def _source(text: str, checks: Sequence[CheckInfo]) -> str:
+    return "\n".join([text, *map(repr, checks)])
 
 
 def lower(
@@ -226,7 +242,6 @@ def _compile(
     with stage("lower"), pauses_at_calls():
         lowered = lower(function, tape, partitioning)
         module, text = lowered.compiler_ir(), lowered.as_text()
-    source_key = _source_key(lowered, function.checks)
     is_for_gpu = function.target.platform == "cuda"
 
     def compile_with(chosen: dict[str, Any]) -> Any:
@@ -241,12 +256,21 @@ def _compile(
             compiled = compile_with(options | quicker)
     compiled = compiled or compile_with(options)
     is_captured = function.target.is_replayed and is_for_gpu
-    obstacle = replays.obstacle_in(str(compiled.as_text())) if is_captured else None
+    optimized = str(compiled.as_text()) if is_captured else ""
     homes = (len(compiled.out_info) - function.donated) * function.target.is_replayed
-    targets = [name for name in _CUSTOM_CALL_TARGETS if name in text]
-    sizes = _memory_of(compiled, homes)
-    checks = function.checks
-    return Executable(compiled, options, checks, source_key, obstacle, homes, targets, *sizes)
+    scratch_bytes, extra_bytes = _memory_of(compiled, homes)
+    return Executable(
+        loaded=compiled,
+        options=options,
+        checks=function.checks,
+        source=_source(text, function.checks) if config.verify else None,
+        obstacle=replays.obstacle_in(optimized),
+        needs_rehearsal=rehearsals.is_useful(optimized),
+        home_count=homes,
+        targets=[name for name in _CUSTOM_CALL_TARGETS if name in text],
+        scratch_bytes=scratch_bytes,
+        extra_bytes=extra_bytes,
+    )
 
 
 def _memory_of(compiled: jax.stages.Compiled, homes: int) -> tuple[int, int]:

@@ -15,7 +15,7 @@ from ..ir.tape import Tape
 from ..ir.task import Task
 from ..ir.updates import Updates
 from ..lowerings.lazy import jax
-from . import backend, dlpack, jobs
+from . import backend, dlpack, jobs, rehearsals
 from .executables import Executable
 from .function import GraphFunction
 from .padding.function import PaddedFunction
@@ -127,9 +127,12 @@ class Program:
     def prepare(self) -> None:
         """Does the slow parts of making it a replay that need not be on the user's thread."""
         _ = self.unchecked
-        if is_captured(self.function.target) and not self.executable.obstacle:
+        executable = self.executable
+        if is_captured(self.function.target) and not executable.obstacle:
             with jobs.capture_gate.closed(), contextlib.suppress(Exception):  # Linking will tell.
-                _ = self.executable.for_capture
+                run = executable.for_capture
+                if executable.needs_rehearsal:
+                    rehearsals.rehearse(run, self.interface(), executable.scratch_bytes)
 
     def interface(self) -> Interface:
         function = self.function

@@ -16,6 +16,7 @@ from ..core import bindings
 from ..ir.nodes import Target
 from ..lowerings.lazy import jax
 from ..support import jax_internals
+from ..support.pacing import with_pauses
 from ..support.settings import config
 from . import backend, dlpack, ffi
 
@@ -29,7 +30,7 @@ _HOST_DECIDES = re.compile(
 )
 _MOST_ITERATIONS = 4096  # Each is captured.
 
-_ALIGNMENT = 512  # That of PyTorch's allocator. Libraries choose their kernels by it.
+ALIGNMENT = 512  # That of PyTorch's allocator. Libraries choose their kernels by it.
 _FIRST_SHIFT = 4097  # Placeholders move by odd multiples, which nothing else is likely to.
 _MOST_RUNS, _PAD_BYTES = 6, 32 << 20
 
@@ -115,13 +116,17 @@ class Interface:
         return [*self.arguments, *self.results[self.donated :]]
 
     @property
+    def buffer_bytes(self) -> list[int]:
+        return list(map(_nbytes, self.buffers))
+
+    @property
     def homes(self) -> list[int]:
         """Each result's place among those."""
         return [*range(2, 2 + self.donated), *range(len(self.arguments), len(self.buffers))]
 
     def words(self) -> list[int]:
         homes = self.homes
-        words = bindings.lists(*self.scalars, list(map(_nbytes, self.buffers)))
+        words = bindings.lists(*self.scalars, self.buffer_bytes)
         words += [homes[-1], self.checks, self.has_only_preconditions]
         words += [len(self.posted) and 1 + len(self.posted), len(self.inputs)]
         for position, index in enumerate(self.inputs):
@@ -149,8 +154,9 @@ def capturing_device() -> Any:
     return client.local_devices()[0]
 
 
-def _capture(run: Any, interface: Interface, addresses: Sequence[int]) -> None:
-    placed = list(zip(interface.buffers, addresses, strict=True))
+def run_at(run: Callable[..., Any], interface: Interface, addresses: Sequence[int]) -> None:
+    """On the capturing device, with its buffers at these addresses."""
+    placed = with_pauses(zip(interface.buffers, addresses, strict=True))
     device = capturing_device()
     arguments = [dlpack.placeholder(address, x, device) for x, address in placed if x is not None]
     try:
@@ -160,17 +166,21 @@ def _capture(run: Any, interface: Interface, addresses: Sequence[int]) -> None:
     found = [x.unsafe_buffer_pointer() for x in results]
     if found != [addresses[home] for home in interface.homes]:
         raise RuntimeError("XLA has not put its results where it was asked to")
-    bindings.end_captured_run([(address, _nbytes(x)) for x, address in placed])
+
+
+def _capture(run: Callable[..., Any], interface: Interface, addresses: Sequence[int]) -> None:
+    run_at(run, interface, addresses)
+    bindings.end_captured_run(list(zip(addresses, interface.buffer_bytes, strict=True)))
 
 
 def link(guard: int, executable: Any, interface: Interface) -> tuple[object, int]:
     """Gives the guard its program, or raises. Returns the kernels' owner and the scratch's size."""
-    device, sizes = capturing_device(), list(map(_nbytes, interface.buffers))
+    device, sizes = capturing_device(), interface.buffer_bytes
     run, scratch, pads = executable.for_capture, executable.scratch_bytes, []
     results = [word for home in interface.homes for word in (home, sizes[home])]
     words = [*bindings.lists(results), *interface.words()]
-    first = [_ALIGNMENT * i for i in range(len(sizes))]
-    second = [_ALIGNMENT * (_FIRST_SHIFT + 3 * i) for i in range(len(sizes))]
+    first = [ALIGNMENT * i for i in range(len(sizes))]
+    second = [ALIGNMENT * (_FIRST_SHIFT + 3 * i) for i in range(len(sizes))]
     pad = jax.ShapeDtypeStruct((min(scratch, _PAD_BYTES),), np.uint8)
     with bindings.graph_capture(max(second[-1] + max(sizes), pad.size)) as block:
         _capture(run, interface, [block + offset for offset in first])

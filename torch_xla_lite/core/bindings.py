@@ -322,6 +322,16 @@ def graph_capture(placeholder_bytes: int) -> Iterator[int]:
         _call("close_graph_capture")
 
 
+@contextmanager
+def rehearsal(nbytes: int) -> Iterator[int]:
+    """This thread's launches leave out our custom calls. Gives the address of a block of zeros."""
+    address = int(_call("open_rehearsal", nbytes)[0])
+    try:
+        yield address
+    finally:
+        _call("close_rehearsal")
+
+
 def end_captured_run(extents: Sequence[tuple[int, int]]) -> None:
     _call_with("end_captured_run", words=[word for extent in extents for word in extent])
 

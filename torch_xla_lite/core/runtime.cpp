@@ -15,6 +15,35 @@ __attribute__((weak)) void PyEval_RestoreThread(void* thread);
 }
 
 namespace xla_lite {
+namespace {
+
+// The holder may need the GIL.
+template <class Mutex>
+void lock_without_gil(Mutex& mutex) {
+  if (mutex.try_lock()) return;
+  void* const python_thread =
+      PyGILState_Check && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+  mutex.lock();
+  if (python_thread) PyEval_RestoreThread(python_thread);
+}
+
+bool await_rehearsal() {
+  if (!runtime.has_rehearsed.exchange(false)) return false;
+  lock_without_gil(runtime.rehearsal_lock);
+  runtime.rehearsal_lock.unlock();
+  return true;
+}
+
+bool kill_compiler() {
+  const int process = runtime.compiler_process.exchange(0);
+  if (process == 0) return false;
+  kill(-process, SIGKILL);
+  siginfo_t ending{};
+  waitid(P_PID, process, &ending, WEXITED | WNOWAIT);  // Python reaps it.
+  return true;
+}
+
+}  // namespace
 
 Runtime& runtime = *new Runtime;
 constinit thread_local ThreadState this_thread;
@@ -34,11 +63,7 @@ void lock_device() {
   check_not_forked();
   TORCH_CHECK(!this_thread.is_compiler,
               "A lowering works on JAX arrays; it cannot use xla_lite tensors.");
-  if (runtime.device_lock.try_lock()) return;
-  void* const python_thread =
-      PyGILState_Check && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
-  runtime.device_lock.lock();
-  if (python_thread) PyEval_RestoreThread(python_thread);
+  lock_without_gil(runtime.device_lock);
 }
 
 DeviceLock::DeviceLock() {
@@ -52,12 +77,9 @@ void DeviceLock::release() {
 }
 
 bool take_memory_from_compiler() {
-  const int process = runtime.compiler_process.exchange(0);
-  if (process == 0) return false;
-  kill(-process, SIGKILL);
-  siginfo_t ending{};
-  waitid(P_PID, process, &ending, WEXITED | WNOWAIT);  // Python reaps it.
-  return true;
+  const bool had_rehearsal = await_rehearsal();
+  const bool had_process = kill_compiler();
+  return had_rehearsal || had_process;
 }
 
 void raise_due_errors() {

@@ -56,6 +56,7 @@ struct Runtime {
   std::atomic<bool> errors_are_due = false;       // Python has an urgent one for some thread.
   std::atomic<bool> has_new_programs = false;     // A background compile has ended.
   std::atomic<int> compiler_process = 0;          // Its id, while it may hold a GPU's memory.
+  std::atomic<bool> has_rehearsed = false;        // Since the job last ran out of memory.
   std::atomic<bool> collector_is_paused = false;  // See compiler/shield.py.
 
   std::recursive_mutex device_lock;
@@ -75,6 +76,8 @@ struct Runtime {
   std::map<int64_t, int64_t> calls_on_host;  // Guarded by tape_lock.
 
   std::mutex cuda_generator_lock;  // Held while attention borrows CUDA's default generator.
+
+  std::mutex rehearsal_lock;  // Held while a rehearsal has memory.
 
   std::mutex pinned_lock;
   std::map<const void*, c10::DataPtr> pinned_blocks;  // Guarded by pinned_lock.
@@ -97,7 +100,8 @@ struct CustomCallContext {
 
 namespace cuda {
 class GraphCapture;
-}
+class Rehearsal;
+}  // namespace cuda
 
 // It has no destructor, which would make each access check whether it has been constructed.
 struct ThreadState {
@@ -110,6 +114,7 @@ struct ThreadState {
   c10::IntArrayRef launch_integers;  // Those of the program that it is launching.
   c10::IntArrayRef launch_floats;
   cuda::GraphCapture* graph_capture = nullptr;
+  cuda::Rehearsal* rehearsal = nullptr;
 };
 
 extern constinit thread_local ThreadState this_thread;
@@ -135,7 +140,8 @@ class DeviceLock {
 // Waits for the device lock without the GIL, which its holder may need.
 void lock_device();
 
-// Kills the compiler's process if it may hold a GPU's memory, and says whether there was one.
+// Waits for a rehearsal to end, and kills the compiler's process if it may hold a GPU's memory.
+// Says whether there was either.
 bool take_memory_from_compiler();
 
 // For work that changes nothing if it runs out of memory. A job that fits without a compile beside

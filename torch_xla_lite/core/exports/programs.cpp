@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "cuda/capture.h"
+#include "cuda/rehearsal.h"
 #include "eager/custom_call.h"
 #include "exports/reply.h"
 #include "runtime.h"
@@ -136,6 +137,18 @@ EXPORT Reply xla_lite_close_graph_capture() {
   return reply([] { delete std::exchange(this_thread.graph_capture, nullptr); });
 }
 
+// Replies with the address of the zeros.
+EXPORT Reply xla_lite_open_rehearsal(int64_t nbytes) {
+  return reply([&] {
+    this_thread.rehearsal = new cuda::Rehearsal(nbytes);
+    return Words{this_thread.rehearsal->zeros()};
+  });
+}
+
+EXPORT Reply xla_lite_close_rehearsal() {
+  return reply([] { delete std::exchange(this_thread.rehearsal, nullptr); });
+}
+
 // `words` holds the address and the size of each buffer.
 EXPORT Reply xla_lite_end_captured_run(const int64_t* words, int64_t count) {
   return reply([&] {
@@ -194,6 +207,7 @@ EXPORT Reply xla_lite_show_scalars(const int64_t* integers, int64_t integer_coun
 EXPORT const char* xla_lite_custom_call(const char* op, const int64_t* words, size_t word_count,
                                         void* const* buffers, size_t buffer_count, void* stream) {
   const Reply outcome = reply([&] {
+    if (this_thread.rehearsal) return;
     const std::string name = op;
     const c10::IntArrayRef encoded(words, word_count);
     const c10::ArrayRef<void*> addresses(buffers, buffer_count);
