@@ -61,7 +61,7 @@ def test_a_script_that_is_too_short_is_told_its_length_and_nothing_else():
     assert [(cost.kind, round(cost.seconds, 2)) for cost in found.costs] == [("starting", 0.3)]
     (loop,) = found.loops
     assert loop.location == "train.py:7" and "would save about 2.3 ms a run" in loop.summary
-    assert not advice(found) and found.conclusion.endswith("it pays from about 5,900 steps.")
+    assert not advice(found) and found.conclusion.endswith("it pays from about 5,600 steps.")
 
 
 def test_a_read_in_a_hot_loop():
@@ -98,7 +98,7 @@ def test_a_gain_is_set_against_its_compile():
 
 
 def test_a_compile_that_the_script_did_not_outlast():
-    found = measured(2900, program=0.5)
+    found = measured(2750, program=0.5)
     assert found.costs[0].kind == "compiling" and "ended before its program" in found.conclusion
 
 

@@ -1,9 +1,9 @@
 """Work in the background leaves the GIL to the job, with no hook that would slow either."""
 
+import hashlib
 import sys
 import threading
 import time
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -31,10 +31,8 @@ def pauses(monkeypatch):
         places.append((frame.f_back if frame.f_globals is vars(pacing) else frame).f_code.co_name)
 
     monkeypatch.setattr(CostModel, "price", lambda *_: 0)
-    monkeypatch.setattr(pacing, "_TURN_SECONDS", -1)
-    monkeypatch.setattr(
-        pacing, "time", SimpleNamespace(perf_counter=time.perf_counter, sleep=sleep)
-    )
+    monkeypatch.setattr(pacing, "_TURN_SECONDS", 0)
+    monkeypatch.setattr(pacing, "time", mock.Mock(wraps=time, sleep=sleep))
     xl.config.verify = False
     return places
 
@@ -57,6 +55,19 @@ def test_only_a_paced_thread_pauses(pauses):
     with pacing.pauses_at_calls():
         assert pacing.with_pauses(pauses) is pauses and sys.getprofile() is None
     assert pauses == ["count"] * 3
+
+
+def test_work_that_lets_go_of_the_gil_counts_as_one_turn():
+    def work():
+        start, content = time.thread_time(), bytes(1 << 20)
+        while time.thread_time() < start + 0.2:
+            hashlib.sha256(content)
+        pacing.pause_if_due()
+        return pacing.seconds_with_gil()
+
+    runtime.background.start(work, (counted := []).append)
+    runtime.background.wait()
+    assert counted == [pacing._TURN_SECONDS]
 
 
 def test_an_import_pauses(pauses, tmp_path, monkeypatch):

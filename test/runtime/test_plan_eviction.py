@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import shutil
 import threading
 
 import pytest
@@ -13,6 +14,7 @@ import torch_xla_lite as xl
 from torch_xla_lite.ir.plan import plans
 from torch_xla_lite.runtime.background import Background
 from torch_xla_lite.runtime.cost_model import CostModel
+from torch_xla_lite.runtime.program_table import ProgramTable
 from torch_xla_lite.runtime.state import runtime
 
 pytestmark = pytest.mark.usefixtures("needs_kernels")
@@ -111,6 +113,32 @@ def test_compile_outlasts_the_plans_of_its_tapes(
         losses += map(step, later)
     assert_close(losses, expected)
     assert added.executions == len(later)
+
+
+def test_load_outlasts_the_plans_of_its_tape(trainer, eager_to_compile, monkeypatch, tmp_path):
+    may_work, start = threading.Event(), Background.start
+
+    def start_late(background, work, finish):
+        start(background, lambda: may_work.wait() and work(), finish)
+
+    step = trainer(DEVICE)
+    for _ in range(6):
+        step()
+        runtime.background.wait()
+    xl.config.cache_dir = shutil.copytree(xl.config.cache_dir, tmp_path / "for a new start")
+    monkeypatch.setattr(Background, "start", start_late)
+    monkeypatch.setattr(ProgramTable, "_may_wait_for_a_load", lambda *_: False)
+    monkeypatch.setattr(CostModel, "price", lambda *_: 1e9)
+    try:
+        step(), step()
+        assert not runtime.background.is_idle()
+        crowd_out_plans()
+    finally:
+        may_work.set()
+    runtime.background.wait()
+    with counting() as added:
+        step(), step(), step()
+    assert added.executions and not added.compiles
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from ..ir.task import Task
 from ..support.clock import process_age
 from ..support.locations import user_location
 from ..support.lru import Lru
+from ..support.pacing import seconds_with_gil
 from ..support.settings import config
 from . import store
 from .background import Background
@@ -216,7 +217,8 @@ class CompileService:
             if reason := self._memory.shortfall(entry.program.executable.extra_bytes):
                 raise _NoProgram(reason)
             entry.program.prepare()
-            bet.felt += time.thread_time()  # The thread is this compile's own.
+            # The thread is this compile's own.
+            bet.felt += seconds_with_gil() if model.machine.has_spare_cores else time.thread_time()
             return entry
 
         def finish(outcome: Entry | Exception) -> None:

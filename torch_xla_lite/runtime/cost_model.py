@@ -39,7 +39,7 @@ class _Work(NamedTuple):
         return self.fixed + self.per_operand * report.operands
 
 
-_IN_THE_JOB = _Work(1.0, 0.05, 0.00006)  # Importing JAX, preparing and loading.
+_IN_THE_JOB = _Work(0.6, 0.05, 0.00006)  # Importing JAX, preparing and loading.
 _IN_THE_COMPILER = _Work(3.0, 0.3, 0.002)  # The job feels this only if it has no cores to spare.
 _NEAR = 16  # The compiler's process takes seconds to start, so it does so this much too early.
 _LONGEST_HORIZON = 3  # Times a loop's age, however long the job took to reach it.

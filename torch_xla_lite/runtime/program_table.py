@@ -1,5 +1,6 @@
 """The programs in memory: by the guards through which the core finds them, and by their tapes."""
 
+import contextlib
 import itertools
 import time
 from collections import deque
@@ -145,6 +146,8 @@ class ProgramTable:
             if outcome is not True:
                 self._entries.drop(entry.name)
 
+        with contextlib.suppress(LookupError):  # The load will fail in the same way.
+            task.keep_plans()
         entry.is_loading = True
         self._background.start(load, finish)
 

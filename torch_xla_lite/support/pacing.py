@@ -21,6 +21,7 @@ _TURN_SECONDS = 0.025
 
 class _Thread(threading.local):
     end_of_turn = math.inf
+    turns = 0
 
 
 _thread = _Thread()
@@ -36,8 +37,14 @@ def _is_paced() -> bool:
 
 def pause_if_due() -> None:
     if time.perf_counter() > _thread.end_of_turn:
+        _thread.turns += 1
         time.sleep(_TURN_SECONDS)
         pace_this_thread()
+
+
+def seconds_with_gil() -> float:
+    """Of this thread. A long call into XLA, which lets go of it, counts as one turn."""
+    return min(_thread.turns * _TURN_SECONDS, time.thread_time())
 
 
 def with_pauses(items: Iterable[T]) -> Iterable[T]:
