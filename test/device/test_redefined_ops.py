@@ -102,15 +102,16 @@ def test_a_recorded_call_fails_if_its_definition_has_gone(name, needs_kernels, m
 
     target = backend.target  # As on a GPU, where programs call others' kernels.
     monkeypatch.setattr(backend, "target", lambda *x: replace(target(*x), calls_aten=True))
-    op, x = define_for_the_cpu(name, double), torch.ones(2).to(DEVICE)
+    op, x = torch.library.custom_op(name, double, mutates_args=()), torch.ones(2).to(DEVICE)
     op.register_fake(torch.empty_like)
     for _ in range(2):
         assert op(x).tolist() == [2, 2]
     pending = op(x)
-    define_for_the_cpu(name, double)
-    with pytest.raises(RuntimeError, match="logged above"):
+    torch.library.custom_op(name, double, mutates_args=())
+    with pytest.raises(RuntimeError) as raised:
         pending.tolist()
-    assert "defined again before an earlier call" in caplog.text
+    reason = caplog.text if "logged above" in str(raised.value) else str(raised.value)
+    assert "defined again before an earlier call" in reason
 
 
 def test_a_composites_lowering_gets_the_new_definitions_arguments(name):

@@ -14,7 +14,15 @@ from oracle import DEVICE, assert_same, counting, run_python
 from processes import finish, start
 
 import torch_xla_lite as xl
-from torch_xla_lite.compiler import backend, disk_cache, executables, keys, remote, tuning_cache
+from torch_xla_lite.compiler import (
+    backend,
+    disk_cache,
+    executables,
+    jobs,
+    keys,
+    remote,
+    tuning_cache,
+)
 from torch_xla_lite.planner import tables
 from torch_xla_lite.runtime.cost_model import CostModel, Machine
 from torch_xla_lite.runtime.state import runtime
@@ -180,7 +188,8 @@ def test_the_compiler_gives_its_memory_to_the_job():
     process.stop()
     torch.xla_lite.empty_cache()
     free = torch.cuda.mem_get_info()[0]
-    assert process.call(max, 1, 2) == 2 and torch.cuda.mem_get_info()[0] < free - (200 << 20)
+    assert jobs.run_to_the_end(lambda: process.call(max, 1, 2)) == 2
+    assert torch.cuda.mem_get_info()[0] < free - (200 << 20)
     child = process._child.process
     assert torch.ones(free - (150 << 20), dtype=torch.uint8, device=DEVICE)[-1].item() == 1
     assert child.poll() == -signal.SIGKILL
