@@ -95,6 +95,20 @@ def test_training_is_the_same_and_no_custom_call_runs_twice(has_room, monkeypatc
 
 
 @on_gpu
+def test_the_hole_that_it_leaves_does_not_keep_a_program_from_being_replayed(monkeypatch):
+    monkeypatch.setattr(CostModel, "price", lambda *_: 0)
+    state, model = torch.zeros(300 << 20, device=DEVICE), nn.Conv2d(1, 32, 3, bias=False).to(DEVICE)
+    images, seen = torch.ones(16, 1, 256, 256).to(DEVICE), []
+    with counting() as added:
+        for _ in range(8):
+            state += 1
+            seen.append(model(images).mean().item())
+            runtime.background.wait()
+    assert added.replays and not added.not_replayed and state[-1].item() == 8
+    assert seen == pytest.approx([model.weight.sum().item() / 32] * 8, abs=1e-4)
+
+
+@on_gpu
 @pytest.mark.slow
 def test_a_job_that_needs_the_memory_waits_for_it():
     runtime.executables.process.stop()

@@ -100,14 +100,18 @@ def test_a_recorded_call_fails_if_its_definition_has_gone(name, needs_kernels, m
     def double(x: torch.Tensor) -> torch.Tensor:
         return 2 * x
 
+    def define():
+        hardware = backend.hardware().type
+        return torch.library.custom_op(name, double, mutates_args=(), device_types=hardware)
+
     target = backend.target  # As on a GPU, where programs call others' kernels.
     monkeypatch.setattr(backend, "target", lambda *x: replace(target(*x), calls_aten=True))
-    op, x = torch.library.custom_op(name, double, mutates_args=()), torch.ones(2).to(DEVICE)
+    op, x = define(), torch.ones(2).to(DEVICE)
     op.register_fake(torch.empty_like)
     for _ in range(2):
         assert op(x).tolist() == [2, 2]
     pending = op(x)
-    torch.library.custom_op(name, double, mutates_args=())
+    define()
     with pytest.raises(RuntimeError) as raised:
         pending.tolist()
     reason = caplog.text if "logged above" in str(raised.value) else str(raised.value)

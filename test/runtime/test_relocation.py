@@ -2,10 +2,11 @@
 
 import ctypes
 import random
+from unittest import mock
 
 import pytest
 
-from torch_xla_lite.compiler.replays import obstacle_in
+from torch_xla_lite.compiler.replays import obstacle_in, pads_in
 from torch_xla_lite.core import bindings
 
 GPU, SIZE, ODD = 0x48EA000000, 4096, 512 * 4097
@@ -81,3 +82,10 @@ def test_each_result_reaches_its_buffer_though_others_lie_there(seed):
 def test_what_waits_for_the_gpu_is_not_captured(line, obstacle):
     found = obstacle_in(line)
     assert obstacle in found if obstacle else found is None
+
+
+@pytest.mark.parametrize(("most", "kept"), [(9, [70]), (4, [70]), (3, [10, 20, 90])])
+def test_only_the_pad_in_the_scratchs_place_is_kept(most, kept):
+    pads = (mock.Mock(unsafe_buffer_pointer=lambda x=x: x) for x in (10, 20, 90, 70, 60))
+    found = pads_in([range(0, 10), range(50, 80)], pads.__next__, most)
+    assert [pad.unsafe_buffer_pointer() for pad in found] == kept

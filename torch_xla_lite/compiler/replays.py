@@ -32,7 +32,7 @@ _MOST_ITERATIONS = 4096  # Each is captured.
 
 ALIGNMENT = 512  # That of PyTorch's allocator. Libraries choose their kernels by it.
 _FIRST_SHIFT = 4097  # Placeholders move by odd multiples, which nothing else is likely to.
-_MOST_RUNS, _PAD_BYTES = 6, 32 << 20
+_MOST_RUNS, _MOST_PADS, _PAD_BYTES = 6, 512, 32 << 20
 
 
 class RunFailed(RuntimeError):
@@ -168,9 +168,22 @@ def run_at(run: Callable[..., Any], interface: Interface, addresses: Sequence[in
         raise RuntimeError("XLA has not put its results where it was asked to")
 
 
-def _capture(run: Callable[..., Any], interface: Interface, addresses: Sequence[int]) -> None:
+def _capture(
+    run: Callable[..., Any], interface: Interface, addresses: Sequence[int]
+) -> list[range]:
     run_at(run, interface, addresses)
-    bindings.end_captured_run(list(zip(addresses, interface.buffer_bytes, strict=True)))
+    return bindings.end_captured_run(list(zip(addresses, interface.buffer_bytes, strict=True)))
+
+
+def pads_in(places: Sequence[range], allocate: Callable[[], Any], most: int) -> list[Any]:
+    """Allocates until a pad lands in one of these places, and then frees those that have filled
+    other holes. If none does, it keeps them all."""
+    pads = []
+    for _ in range(most):
+        pads.append(allocate())
+        if any(pads[-1].unsafe_buffer_pointer() in place for place in places):
+            return pads[-1:]
+    return pads
 
 
 def link(guard: int, executable: Any, interface: Interface) -> tuple[object, int]:
@@ -183,15 +196,25 @@ def link(guard: int, executable: Any, interface: Interface) -> tuple[object, int
     second = [ALIGNMENT * (_FIRST_SHIFT + 3 * i) for i in range(len(sizes))]
     pad = jax.ShapeDtypeStruct((min(scratch, _PAD_BYTES),), np.uint8)
     with bindings.graph_capture(max(second[-1] + max(sizes), pad.size)) as block:
-        _capture(run, interface, [block + offset for offset in first])
+
+        def allocate() -> jax.Array:
+            """A copy on the GPU is the quickest way to have XLA allocate."""
+            source = dlpack.placeholder(block, pad, device)
+            return jax.block_until_ready(jax.device_put(source, device, may_alias=False))
+
+        allocations = _capture(run, interface, [block + offset for offset in first])
+        places = [x for x in allocations if len(x) >= scratch]
         for attempt in range(_MOST_RUNS):
-            # One should land where the scratch was, so that the scratch moves. A copy on the GPU
-            # is the quickest way to have XLA allocate.
-            for _ in range(min(2**attempt, -(-scratch // _PAD_BYTES))):
-                source = dlpack.placeholder(block, pad, device)
-                pads.append(jax.device_put(source, device, may_alias=False).block_until_ready())
+            if scratch:  # It has to move, so a pad takes its place.
+                most = _most_pads(scratch) if places and scratch > _PAD_BYTES else 1
+                pads += pads_in(places, allocate, most)
             _capture(run, interface, [block + offset for offset in second])
             needed = bindings.link_program(guard, scratch, attempt + 1 < _MOST_RUNS, words)
             if needed is not None:
                 return run, needed
     raise AssertionError("the last attempt gives a program or raises")
+
+
+def _most_pads(scratch: int) -> int:
+    free, _ = bindings.gpu_memory(backend.gpu_ordinal())
+    return max(min((free - scratch) // 2 // _PAD_BYTES, _MOST_PADS), 1)

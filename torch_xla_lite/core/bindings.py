@@ -332,8 +332,10 @@ def rehearsal(nbytes: int) -> Iterator[int]:
         _call("close_rehearsal")
 
 
-def end_captured_run(extents: Sequence[tuple[int, int]]) -> None:
-    _call_with("end_captured_run", words=[word for extent in extents for word in extent])
+def end_captured_run(extents: Sequence[tuple[int, int]]) -> list[range]:
+    """Gives the addresses of its other allocations: the scratch, and constants."""
+    words = _call_with("end_captured_run", words=[word for extent in extents for word in extent])
+    return [range(start, start + n) for start, n in zip(words[::2], words[1::2], strict=True)]
 
 
 def link_program(name: int, scratch: int, may_try_again: bool, words: list[int]) -> int | None:

@@ -129,7 +129,7 @@ void GraphCapture::find_allocations() {
   }
 }
 
-void GraphCapture::end_run(std::vector<Extent> buffers) {
+std::vector<Extent> GraphCapture::end_run(std::vector<Extent> buffers) {
   TORCH_CHECK(error_.empty(), error_);
   TORCH_CHECK(std::exchange(has_ended_, false), "XLA has run it on another thread");
   std::erase_if(current_.allocations, [&](const Extent& allocation) {
@@ -137,7 +137,9 @@ void GraphCapture::end_run(std::vector<Extent> buffers) {
                                [&](const Extent& x) { return allocation.contains(x.start); });
   });
   current_.buffers = std::move(buffers);
-  (first_ ? second_ : first_) = std::exchange(current_, {});
+  std::optional<Run>& kept = first_ ? second_ : first_;
+  kept = std::exchange(current_, {});
+  return kept->allocations;
 }
 
 // The other allocations are the scratch, and constants, which stay where they are.

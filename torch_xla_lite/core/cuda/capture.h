@@ -30,8 +30,8 @@ class GraphCapture {
                       Handle stream) noexcept;
 
   // With where the program's buffers have been, but for the scratch. The first run is kept, and the
-  // latest.
-  void end_run(std::vector<Extent> buffers);
+  // latest. Gives the other allocations that it has used: the scratch, and constants.
+  std::vector<Extent> end_run(std::vector<Extent> buffers);
 
   struct Output {
     int64_t buffer;

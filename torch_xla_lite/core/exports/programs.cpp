@@ -149,14 +149,19 @@ EXPORT Reply xla_lite_close_rehearsal() {
   return reply([] { delete std::exchange(this_thread.rehearsal, nullptr); });
 }
 
-// `words` holds the address and the size of each buffer.
+// `words` holds the address and the size of each buffer. Replies with those of the others.
 EXPORT Reply xla_lite_end_captured_run(const int64_t* words, int64_t count) {
   return reply([&] {
     std::vector<Extent> buffers;
     for (int64_t i = 0; i < count; i += 2) {
       buffers.push_back({words[i], words[i + 1]});
     }
-    this_thread.graph_capture->end_run(std::move(buffers));
+    Words others;
+    for (const Extent& allocation : this_thread.graph_capture->end_run(std::move(buffers))) {
+      others.push_back(allocation.start);
+      others.push_back(allocation.nbytes);
+    }
+    return others;
   });
 }
 
