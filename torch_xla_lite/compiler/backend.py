@@ -16,8 +16,9 @@ from ..ir.nodes import Target
 from ..lowerings import lazy
 from ..lowerings.lazy import jax
 from ..support import cuda_driver, jax_internals, torch_internals
-from ..support.import_hooks import on_import
+from ..support.import_hooks import before_each_import, on_import
 from ..support.locations import user_location
+from ..support.pacing import pause_if_due
 from ..support.settings import config
 from . import forecast
 
@@ -176,6 +177,7 @@ def register() -> None:
     if "jax" not in sys.modules:
         jax_internals.clean_up_as_if_imported_now()
     on_import("jax", _after_import)
+    before_each_import(pause_if_due)  # A background thread imports it.
 
 
 def has_started() -> bool:

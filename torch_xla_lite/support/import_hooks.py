@@ -1,4 +1,7 @@
-"""Acts on a module once it is imported, for those that we must not import ourselves."""
+"""Acts on a module once it is imported, for those that we must not import ourselves.
+
+`measure` runs this file without the package, so it imports nothing of ours.
+"""
 
 import importlib.machinery
 import sys
@@ -6,8 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
-
-from .pacing import pause_if_due
 
 Action = Callable[[Any], object]
 
@@ -17,9 +18,10 @@ _UNFINISHED = "_initializing"  # The flag that importlib keeps on a spec while i
 class _Finder:
     def __init__(self) -> None:
         self.actions: defaultdict[str, list[Action]] = defaultdict(list)
+        self.before_each: Callable[[], None] = lambda: None
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        pause_if_due()  # A background thread imports JAX.
+        self.before_each()
         spec: Any = name in self.actions and importlib.machinery.PathFinder.find_spec(name, path)
         if not spec or not spec.loader:
             return None
@@ -51,6 +53,11 @@ def _when_finished(module: ModuleType, action: Action) -> None:
                 action(module)
 
     spec.__class__ = Watched
+
+
+def before_each_import(action: Callable[[], None]) -> None:
+    """On whichever thread imports, once `on_import` has been called."""
+    _finder.before_each = action
 
 
 def on_import(name: str, action: Action) -> None:
