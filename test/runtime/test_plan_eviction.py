@@ -1,5 +1,6 @@
 """A job with many sizes makes more plans than the core keeps. What named the old ones goes on."""
 
+import contextlib
 import functools
 import itertools
 import shutil
@@ -29,6 +30,23 @@ def crowd_out_plans():
     for stride in itertools.islice(strides, MORE_THAN_ARE_KEPT):
         result = x.as_strided([1, 1], [stride, 1]).neg()
     assert result.item() == -1
+
+
+@contextlib.contextmanager
+def plans_gone_before_its_background_work(monkeypatch):
+    may_work, start = threading.Event(), Background.start
+
+    def start_late(background, work, finish):
+        start(background, lambda: may_work.wait() and work(), finish)
+
+    monkeypatch.setattr(Background, "start", start_late)
+    try:
+        yield
+        assert not runtime.background.is_idle()
+        crowd_out_plans()
+    finally:
+        may_work.set()
+    runtime.background.wait()
 
 
 @pytest.fixture
@@ -93,22 +111,11 @@ def test_captured_graph_runs_on_the_first_tier_after_its_plans_have_gone(trainer
 def test_compile_outlasts_the_plans_of_its_tapes(
     trainer, sizes, is_compiled, eager_to_compile, monkeypatch
 ):
-    may_work, start = threading.Event(), Background.start
-
-    def start_late(background, work, finish):
-        start(background, lambda: may_work.wait() and work(), finish)
-
-    monkeypatch.setattr(Background, "start", start_late)
     later = list(sizes)[-3:]
     expected = list(map(trainer("cpu"), [*sizes, *later]))
     step = trainer(DEVICE, is_compiled)
-    try:
+    with plans_gone_before_its_background_work(monkeypatch):
         losses = list(map(step, sizes))
-        assert not runtime.background.is_idle()
-        crowd_out_plans()
-    finally:
-        may_work.set()
-    runtime.background.wait()
     with counting() as added:
         losses += map(step, later)
     assert_close(losses, expected)
@@ -116,26 +123,15 @@ def test_compile_outlasts_the_plans_of_its_tapes(
 
 
 def test_load_outlasts_the_plans_of_its_tape(trainer, eager_to_compile, monkeypatch, tmp_path):
-    may_work, start = threading.Event(), Background.start
-
-    def start_late(background, work, finish):
-        start(background, lambda: may_work.wait() and work(), finish)
-
     step = trainer(DEVICE)
     for _ in range(6):
         step()
         runtime.background.wait()
     xl.config.cache_dir = shutil.copytree(xl.config.cache_dir, tmp_path / "for a new start")
-    monkeypatch.setattr(Background, "start", start_late)
     monkeypatch.setattr(ProgramTable, "_may_wait_for_a_load", lambda *_: False)
     monkeypatch.setattr(CostModel, "price", lambda *_: 1e9)
-    try:
+    with plans_gone_before_its_background_work(monkeypatch):
         step(), step()
-        assert not runtime.background.is_idle()
-        crowd_out_plans()
-    finally:
-        may_work.set()
-    runtime.background.wait()
     with counting() as added:
         step(), step(), step()
     assert added.executions and not added.compiles
